@@ -1,0 +1,86 @@
+"""Post-training for language models, with the training objective as a plugin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# Names load on first use, so that `objectives --help` does not wait for torch.
+_HOMES = {
+    "contract.hooks": ["hookimpl"],
+    "contract.loss": ["Loss"],
+    "contract.model": ["Model"],
+    "contract.objective": ["Objective"],
+    "contract.schema": [
+        "Completion",
+        "CompletionList",
+        "Flag",
+        "Number",
+        "Prompt",
+        "Schema",
+        "Text",
+        "Transcript",
+        "column",
+    ],
+    "contract.standard": ["Demonstrations", "Pairs"],
+    "contract.tokens": ["Tokens"],
+    "errors": ["TrainingError", "UsageError"],
+    "registry": ["get", "names"],
+    "training.api": ["Run", "evaluate", "train"],
+}
+
+__all__ = [
+    "Completion",
+    "CompletionList",
+    "Demonstrations",
+    "Flag",
+    "Loss",
+    "Model",
+    "Number",
+    "Objective",
+    "Pairs",
+    "Prompt",
+    "Run",
+    "Schema",
+    "Text",
+    "Tokens",
+    "TrainingError",
+    "Transcript",
+    "UsageError",
+    "column",
+    "evaluate",
+    "get",
+    "hookimpl",
+    "names",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from objectives_core.contract.hooks import hookimpl
+    from objectives_core.contract.loss import Loss
+    from objectives_core.contract.model import Model
+    from objectives_core.contract.objective import Objective
+    from objectives_core.contract.schema import (
+        Completion,
+        CompletionList,
+        Flag,
+        Number,
+        Prompt,
+        Schema,
+        Text,
+        Transcript,
+        column,
+    )
+    from objectives_core.contract.standard import Demonstrations, Pairs
+    from objectives_core.contract.tokens import Tokens
+    from objectives_core.errors import TrainingError, UsageError
+    from objectives_core.registry import get, names
+    from objectives_core.training.api import Run, evaluate, train
+else:
+
+    def __getattr__(name: str) -> object:
+        for home, exported in _HOMES.items():
+            if name in exported:
+                return getattr(import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

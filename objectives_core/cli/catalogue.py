@@ -1,0 +1,97 @@
+"""What `list` and `describe` print, all of it taken from the objectives' own classes."""
+
+import inspect
+from typing import Any
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from objectives_core import registry
+from objectives_core.contract.objective import roles
+from objectives_core.contract.schema import data_fields
+
+_BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+
+
+def _summary(entry: registry.Entry) -> dict[str, Any]:
+    return {
+        "name": entry.objective.name,
+        "schema": entry.objective.schema.__name__,
+        "summary": inspect.cleandoc(entry.objective.__doc__ or "").partition("\n")[0],
+        "distribution": entry.distribution,
+        "version": entry.version,
+    }
+
+
+def summaries() -> list[dict[str, Any]]:
+    return [_summary(entry) for entry in registry.catalogue().entries]
+
+
+def facts(name: str) -> dict[str, Any]:
+    entry = registry.find(name)
+    cls = entry.objective
+    return _summary(entry) | {
+        "description": inspect.cleandoc(cls.__doc__ or ""),
+        "models": roles(cls.model_construct()),
+        "fields": {
+            field.name: {
+                "holds": field.kind.value,
+                "columns": [field.name, *field.aliases],
+                "default": field.default,
+            }
+            for field in data_fields(cls.schema)
+        },
+        "hyperparameters": {key: _hyperparameter(info) for key, info in cls.model_fields.items()},
+    }
+
+
+def _hyperparameter(field: FieldInfo) -> dict[str, Any]:
+    kind = field.annotation
+    default = None if field.is_required() else field.get_default(call_default_factory=True)
+    return {
+        "type": kind.__name__ if type(kind) is type else str(kind).replace("typing.", ""),
+        "required": field.is_required(),
+        "default": to_jsonable_python(default, fallback=repr),
+        "bounds": [
+            f"{sign} {getattr(rule, key)}"
+            for rule in field.metadata
+            for key, sign in _BOUNDS.items()
+            if hasattr(rule, key)
+        ],
+        "description": field.description or "",
+    }
+
+
+def _columns(rows: list[list[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ([cell.ljust(n) for cell, n in zip(row, widths, strict=True)] for row in rows)
+    return "\n".join(indent + "  ".join(row).rstrip() for row in padded)
+
+
+def listing(found: list[dict[str, Any]]) -> str:
+    rows = [
+        [each["name"], each["schema"], f"{each['distribution']} {each['version']}", each["summary"]]
+        for each in found
+    ]
+    return _columns([["NAME", "SCHEMA", "FROM", "SUMMARY"], *rows])
+
+
+def description(found: dict[str, Any]) -> str:
+    fields = [[" or ".join(f["columns"]), f["holds"]] for f in found["fields"].values()]
+    hyperparameters = [
+        [
+            f"{name} (required)" if each["required"] else f"{name}={each['default']}",
+            ", ".join([each["type"], *each["bounds"]]),
+            each["description"],
+        ]
+        for name, each in found["hyperparameters"].items()
+    ]
+    return "\n\n".join(
+        [
+            f"{found['name']} ({found['distribution']} {found['version']})",
+            found["description"],
+            f"Models: {', '.join(found['models'])}",
+            f"Data ({found['schema']}):\n{_columns(fields, '  ')}",
+            f"Hyperparameters (--set NAME=VALUE):\n{_columns(hyperparameters, '  ') or '  none'}",
+        ]
+    )

@@ -1,0 +1,96 @@
+"""The commands. Each imports its libraries when it runs, so that `--help` answers at once."""
+
+import json
+import os
+import sys
+from typing import Any
+
+import click
+
+from objectives_core.cli.options import flags_of, given
+from objectives_core.errors import TrainingError, UsageError, printable
+from objectives_core.settings import DataSettings, EvalSettings, TrainSettings
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UsageError, TrainingError) as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="objectives-core")
+def cli() -> None:
+    """Post-train a language model with an objective chosen by name."""
+
+
+@cli.command()
+@click.argument("name")
+@flags_of(TrainSettings)
+def train(name: str, **flags: Any) -> None:
+    """Train a model with the objective NAME."""
+    from objectives_core.training import api
+
+    api.train(name, **given(flags))
+
+
+@cli.command("eval")
+@click.argument("name")
+@flags_of(EvalSettings)
+@_as_json
+def evaluate(name: str, as_json: bool, **flags: Any) -> None:
+    """Compute the loss and metrics of NAME, with no update."""
+    from objectives_core.training import api
+    from objectives_core.training.folder import to_json
+
+    results = api.evaluate(name, **given(flags))
+    width = max(map(len, results))
+    lines = (f"{key:{width}}  {value:.6g}" for key, value in results.items())
+    click.echo(to_json(results) if as_json else "\n".join(lines))
+
+
+@cli.command("list")
+@_as_json
+def list_objectives(as_json: bool) -> None:
+    """List the installed objectives."""
+    from objectives_core.cli import catalogue
+
+    summaries = catalogue.summaries()
+    click.echo(json.dumps(summaries, indent=2) if as_json else catalogue.listing(summaries))
+
+
+@cli.command()
+@click.argument("name")
+@_as_json
+def describe(name: str, as_json: bool) -> None:
+    """Show the data, models and hyperparameters of NAME."""
+    from objectives_core.cli import catalogue
+
+    facts = catalogue.facts(name)
+    click.echo(json.dumps(facts, indent=2) if as_json else catalogue.description(facts))
+
+
+@cli.command()
+@click.argument("name")
+@flags_of(DataSettings)
+@click.option("--rows", type=click.IntRange(1), default=3, metavar="N", help="Default: 3.")
+@_as_json
+def preview(name: str, rows: int, as_json: bool, **flags: Any) -> None:
+    """Show the first rows as tokens, with the scored ones marked."""
+    from objectives_core.cli import previews
+
+    found = previews.collect(name, DataSettings.of(**given(flags)), rows)
+    click.echo(json.dumps(found) if as_json else previews.render(found))
+
+
+def main() -> None:
+    # The libraries' own bars would interleave with ours. Downloads keep theirs on a terminal.
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    cli(prog_name="objectives")

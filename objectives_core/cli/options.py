@@ -1,0 +1,46 @@
+"""Command-line flags, made from the settings' own fields."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from click.core import ParameterSource
+from pydantic.fields import FieldInfo
+
+from objectives_core.settings import DataSettings, flag
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def flags_of(settings: type[DataSettings]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        fields = sorted(settings.model_fields.items(), key=lambda item: not item[1].is_required())
+        for name, field in reversed(fields):
+            command = _option(name, field)(command)
+        return command
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+    """Values stay text: the settings check them, in the same words as for Python."""
+    kind, text = field.annotation, field.description or ""
+    if kind is bool:
+        names = f"{flag(name)}/{flag('no_' + name)}" if field.default else flag(name)
+        return click.option(names, is_flag=True, default=field.default, help=text)
+    if get_origin(kind) is dict:
+        return click.option(flag(name), multiple=True, metavar="NAME=VALUE", help=text)
+    if not field.is_required() and field.default is not None:
+        text += f" Default: {field.default}."
+    parts = get_args(kind) or (kind,)
+    if get_origin(kind) is Literal:
+        metavar = "|".join(parts)
+    else:
+        metavar = "N" if int in parts else "X" if float in parts else "TEXT"
+    return click.option(flag(name), required=field.is_required(), metavar=metavar, help=text)
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Only the flags that the user typed."""
+    source = click.get_current_context().get_parameter_source
+    return {name: v for name, v in values.items() if source(name) is not ParameterSource.DEFAULT}

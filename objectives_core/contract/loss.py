@@ -1,0 +1,116 @@
+"""What `loss` returns: unreduced values that know which count to divide by."""
+
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from objectives_core.contract.tokens import Count, Tokens, whole_batch_count
+from objectives_core.errors import UsageError
+
+WHY_UNREDUCED = (
+    "`loss` sees one micro-batch at a time, so a mean or sum taken there would change with the "
+    "token budget. Pass unreduced values to Loss.per_row or Loss.per_token; the engine divides "
+    "by the count over the whole batch."
+)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Per-row sums, to be divided by the whole batch's `tokens`, or its rows if None."""
+
+    per_row: Tensor
+    tokens: Count | None
+
+
+class Loss:
+    """Values that are yet to be averaged over the whole batch. Losses add and scale."""
+
+    def __init__(self, _terms: tuple[Sum, ...], _metrics: dict[str, Sum]) -> None:
+        self._terms, self._metrics = _terms, _metrics
+
+    @classmethod
+    def per_row(cls, values: Tensor, /, **metrics: Tensor) -> "Loss":
+        """The mean over the batch's rows of `values`. It and each metric are `[rows]`."""
+        return cls(
+            (_row_sum(values, "the loss"),),
+            {name: _detached(_row_sum(x, f"the metric '{name}'")) for name, x in metrics.items()},
+        )
+
+    @classmethod
+    def per_token(cls, values: Tensor, field: Tokens, /, **metrics: Tensor) -> "Loss":
+        """The mean of `values`, `[rows, tokens]`, over the batch's scored tokens of `field`.
+
+        A `[rows, tokens]` metric is averaged the same way, and a `[rows]` metric over rows.
+        """
+        term = _token_sum(values, field, "the loss")
+        sums = {}
+        for name, metric in metrics.items():
+            what = f"the metric '{name}'"
+            by_token = isinstance(metric, Tensor) and metric.ndim > 1
+            found = _token_sum(metric, field, what) if by_token else _row_sum(metric, what)
+            sums[name] = _detached(found)
+        return cls((term,), sums)
+
+    def __add__(self, other: "Loss") -> "Loss":
+        if not isinstance(other, Loss):
+            raise UsageError(f"Only a Loss can be added to a Loss. {WHY_UNREDUCED}")
+        if twice := sorted(self._metrics.keys() & other._metrics.keys()):
+            raise UsageError(f"Both losses report the metric '{twice[0]}'. Rename one of them.")
+        return Loss(self._terms + other._terms, self._metrics | other._metrics)
+
+    def __radd__(self, other: "Loss | int") -> "Loss":
+        # `sum` starts from the integer 0.
+        return self if isinstance(other, int) and other == 0 else self + other  # type: ignore[operator]
+
+    def __mul__(self, weight: float) -> "Loss":
+        if not isinstance(weight, Real):
+            raise UsageError(
+                "A Loss can be scaled by a plain number only. "
+                "Multiply a tensor into the values before they go to Loss.per_row or per_token."
+            )
+        terms = tuple(replace(term, per_row=term.per_row * weight) for term in self._terms)
+        return Loss(terms, self._metrics)
+
+    __rmul__ = __mul__
+
+
+def parts_of(loss: Loss) -> tuple[tuple[Sum, ...], dict[str, Sum]]:
+    """For the engine: the terms, and the metrics by name."""
+    return loss._terms, loss._metrics
+
+
+def _detached(metric: Sum) -> Sum:
+    return replace(metric, per_row=metric.per_row.detach())
+
+
+def _check_unreduced(values: object, what: str) -> None:
+    if not isinstance(values, Tensor) or values.ndim == 0:
+        raise UsageError(f"Got a single value for {what}, not a tensor of rows. {WHY_UNREDUCED}")
+
+
+def _row_sum(values: Tensor, what: str) -> Sum:
+    _check_unreduced(values, what)
+    if values.ndim != 1:
+        raise UsageError(
+            f"Expected one value per row for {what}, got shape {list(values.shape)}. "
+            "Sum over each row's tokens first, or use Loss.per_token."
+        )
+    return Sum(values.float(), None)
+
+
+def _token_sum(values: Tensor, field: Tokens, what: str) -> Sum:
+    _check_unreduced(values, what)
+    count = whole_batch_count(field) if isinstance(field, Tokens) else None
+    if count is None:
+        raise UsageError(
+            "Loss.per_token needs a token field of the batch that `loss` was given, because only "
+            "those know their count over the whole batch. Build new fields in `prepare`."
+        )
+    if values.shape != field.mask.shape:
+        raise UsageError(
+            f"Expected {what} in its field's shape {list(field.mask.shape)}, "
+            f"got {list(values.shape)}."
+        )
+    return Sum(torch.where(field.mask, values.float(), 0.0).flatten(1).sum(1), count)

@@ -1,0 +1,110 @@
+"""Schemas: the typed fields of a batch, and the columns that fill them."""
+
+import dataclasses
+import enum
+from functools import cache
+from typing import Annotated, Any, Self, dataclass_transform, get_origin, get_type_hints
+
+from torch import Tensor
+
+from objectives_core.contract.tokens import Tokens
+from objectives_core.errors import UsageError
+
+
+class Kind(enum.Enum):
+    """How a column is read. The value is what `objectives describe` prints."""
+
+    PROMPT = "text or messages: the context of the row's completions"
+    COMPLETION = "text or messages: a reply to the prompt"
+    TRANSCRIPT = "text or messages, of which every assistant turn is scored"
+    COMPLETION_LIST = "a list of replies to the prompt"
+    NUMBER = "a number"
+    FLAG = "true or false"
+    TEXT = "text, left as it is"
+
+
+SCORED_KINDS = (Kind.COMPLETION, Kind.TRANSCRIPT, Kind.COMPLETION_LIST)
+TOKEN_KINDS = (Kind.PROMPT, *SCORED_KINDS)
+
+Prompt = Annotated[Tokens, Kind.PROMPT]
+Completion = Annotated[Tokens, Kind.COMPLETION]
+Transcript = Annotated[Tokens, Kind.TRANSCRIPT]
+CompletionList = Annotated[Tokens, Kind.COMPLETION_LIST]
+Number = Annotated[Tensor, Kind.NUMBER]
+Flag = Annotated[Tensor, Kind.FLAG]
+Text = Annotated[list[str], Kind.TEXT]
+
+
+def column(*aliases: str, default: float | bool | str | None = None) -> Any:
+    """Give a field other column names to try, or a value for rows that lack it."""
+    return dataclasses.field(metadata={"aliases": aliases, "default": default})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(column,))
+class _Record:
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
+
+
+class Schema(_Record):
+    """A batch. Subclass it and annotate the fields; each holds one value per row."""
+
+    index: Tensor
+    """`[rows]`: each row's place in the data, from 0."""
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> dict[str, Any]:
+        """Reshape one row of odd data before it is read. Raise ValueError to refuse it."""
+        return row
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with some fields changed, for `prepare` to return."""
+        return dataclasses.replace(self, **fields)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataField:
+    """A field that is filled from the data."""
+
+    name: str
+    kind: Kind
+    aliases: tuple[str, ...]
+    default: float | bool | str | None
+
+
+@cache
+def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
+    """The fields to read from each row. Refuses a schema that rows cannot fill."""
+    hints = get_type_hints(schema, include_extras=True)
+    found = []
+    for field in dataclasses.fields(schema):
+        hint = hints[field.name]
+        extras = hint.__metadata__ if get_origin(hint) is Annotated else ()
+        kind = next((extra for extra in extras if isinstance(extra, Kind)), None)
+        plain_default = field.default is not dataclasses.MISSING
+        has_default = plain_default or field.default_factory is not dataclasses.MISSING
+        where = f"{schema.__name__}.{field.name}"
+        if kind is not None:
+            default = field.default if plain_default else field.metadata.get("default")
+            if default is not None and kind in TOKEN_KINDS:
+                raise UsageError(f"{where}: only a Number, Flag or Text can have a default.")
+            found.append(DataField(field.name, kind, field.metadata.get("aliases", ()), default))
+        elif any(get_origin(part) is Annotated for part in getattr(hint, "__args__", ())):
+            raise UsageError(
+                f"{where}: a column's type cannot be wrapped in another. "
+                "For an optional one write `Number = column(default=0.0)`."
+            )
+        elif field.name != "index" and not has_default:
+            raise UsageError(
+                f"{where} is not read from the data. Annotate it as Prompt, Completion, "
+                "Transcript, CompletionList, Number, Flag or Text; or, if `prepare` fills it, "
+                "give it a default such as None."
+            )
+    if sum(field.kind is Kind.PROMPT for field in found) > 1:
+        raise UsageError(f"{schema.__name__} has several Prompt fields; a row has one prompt.")
+    if not found:
+        raise UsageError(f"{schema.__name__} has no field that is read from the data.")
+    return tuple(found)

@@ -1,0 +1,96 @@
+"""Decide which column of a row fills which field of the schema."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from objectives_core.contract.schema import SCORED_KINDS, DataField, Kind
+from objectives_core.errors import UsageError, suggest
+
+# Columns that shape how a conversation is rendered, whatever the schema.
+CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+
+
+class ColumnMap:
+    """Maps row after row, and remembers what it read for the report."""
+
+    def __init__(self, fields: tuple[DataField, ...], renames: Mapping[str, str]) -> None:
+        names = [field.name for field in fields]
+        for name in renames:
+            if name not in (*names, *CHAT_COLUMNS):
+                raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")
+        # The prompt picks last: a conversation is the prompt only beside another reply.
+        self._fields = sorted(fields, key=lambda field: field.kind is Kind.PROMPT)
+        self._renames = renames
+        self._replies = [field.name for field in fields if field.kind in SCORED_KINDS]
+        self._had_prompt: dict[tuple[str, ...], bool] = {}
+        self._seen: set[str] = set()
+        self._used: set[str] = set(CHAT_COLUMNS) | set(renames.values())
+        self._used_renames: set[str] = set()
+
+    def unused(self) -> list[str]:
+        return sorted(self._seen - self._used)
+
+    def check_renames(self, source: str) -> None:
+        """Once all rows are read: a --column for an optional field must have matched some."""
+        for name, column in self._renames.items():
+            if name not in self._used_renames:
+                raise UsageError(
+                    f"{source} has no column '{column}' for --column {name}={column}. "
+                    f"{suggest(column, self._seen)}"
+                )
+
+    def rename(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The row with the user's --column choices applied and its nulls left out."""
+        present = {str(key): value for key, value in row.items() if value is not None}
+        self._seen.update(present)
+        moved = {name: present[old] for name, old in self._renames.items() if old in present}
+        self._used_renames.update(moved)
+        taken = {*self._renames, *self._renames.values()}
+        return {key: value for key, value in present.items() if key not in taken} | moved
+
+    def read(self, row: Mapping[str, Any], original: Mapping[str, Any]) -> dict[str, Any]:
+        """Each field's value. An implicit prompt is None. Raises ValueError for a missing one."""
+        columns: dict[str, str] = {}
+        values: dict[str, Any] = {}
+        for field in self._fields:
+            aliases = () if field.name in self._renames else field.aliases
+            free = (c for c in (field.name, *aliases) if c not in columns.values())
+            column = next((c for c in free if row.get(c) is not None), None)
+            if field.kind is Kind.PROMPT and self._replies and field.name not in self._renames:
+                self._check_prompts_agree(field, column is not None, columns)
+            elif column is None and field.default is None:
+                raise ValueError(self._missing(field, original))
+            if column is not None:
+                columns[field.name] = column
+            # An empty cell is how CSV leaves a value out.
+            blank = column is None or (field.default is not None and row[column] == "")
+            values[field.name] = field.default if column is None or blank else row[column]
+        self._used.update(columns.values())
+        return values
+
+    def _check_prompts_agree(self, prompt: DataField, has: bool, columns: dict[str, str]) -> None:
+        """A prompt lost from one row must not pass for an implicit one."""
+        form = tuple(columns[name] for name in self._replies)
+        if self._had_prompt.setdefault(form, has) != has:
+            this, earlier = ("a", "none") if has else ("no", "one")
+            raise ValueError(
+                f"it has {this} '{prompt.name}', but earlier rows have {earlier}. "
+                "Give every row a prompt, or none"
+            )
+
+    def _missing(self, field: DataField, row: Mapping[str, Any]) -> str:
+        wanted = self._renames.get(field.name, field.name)
+        expected = ", ".join(self._describe(each) for each in self._fields)
+        found = ", ".join(str(key) for key, value in row.items() if value is not None) or "none"
+        problem = f"'{wanted}' is null" if wanted in row else f"there is no column '{wanted}'"
+        return (
+            f"{problem}. Expected columns: {expected}. Found: {found}. "
+            f"Fill it in, or name another column with --column {field.name}=COLUMN"
+        )
+
+    def _describe(self, field: DataField) -> str:
+        if field.name in self._renames:
+            return self._renames[field.name]
+        if field.default is not None or (field.kind is Kind.PROMPT and self._replies):
+            return f"{field.name} (optional)"
+        return field.name + (f" (or {' or '.join(field.aliases)})" if field.aliases else "")

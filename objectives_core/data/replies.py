@@ -1,0 +1,156 @@
+"""Join a row's prompt to each of its replies, finding the prompt where it is implicit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from objectives_core.contract.tokens import TokenSequence, common_prefix
+from objectives_core.data.encoder import ChatOptions, Encoded, Encoder
+from objectives_core.data.messages import Conversation, parse_json
+from objectives_core.data.report import Remark
+
+
+@dataclass(frozen=True)
+class Reply:
+    field: str
+    content: str | Conversation
+    every_turn: bool
+    """Standing alone, is every assistant turn scored, or only the last?"""
+
+
+def encode_row(
+    encoder: Encoder,
+    prompt: str | Conversation | None,
+    replies: list[Reply],
+    row: Mapping[str, Any],
+    remark: Callable[[Remark], None],
+) -> tuple[TokenSequence, list[TokenSequence]]:
+    """The prompt's own tokens, and one whole sequence per reply."""
+    texts = [reply.content for reply in replies if isinstance(reply.content, str)]
+    if isinstance(prompt, list) or len(texts) < len(replies):
+        encoded = _encode_chat(encoder, prompt, replies, row, remark)
+    else:
+        if row.get("system") or row.get("tools"):
+            remark(Remark.CHAT_COLUMNS_UNUSED)
+        encoded = [encoder.text(prompt or "", text) for text in texts or [None]]
+    sequences = [each.sequence for each in encoded]
+    if not replies:
+        return _as_prompt(sequences[0].ids), []
+    if not all(len(sequence.scored) for sequence in sequences):
+        raise ValueError("a reply has no tokens, and the tokenizer has no EOS to end it with")
+
+    shared = min(common_prefix(sequences[0].ids, sequence.ids) for sequence in sequences)
+    if prompt is None and len(texts) == len(replies) > 1:
+        # The prompt is what the texts have in common, short of each one's last token.
+        boundary = min(shared, *(len(sequence.ids) - 1 for sequence in sequences))
+        sequences = [TokenSequence(s.ids, np.arange(boundary, len(s.ids))) for s in sequences]
+    boundary = min(shared, *(int(sequence.scored[0]) for sequence in sequences))
+    if len({each.prompt_text for each in encoded}) == 1:
+        # One reply may merge with the prompt's last token; all are scored from the same place.
+        sequences = [
+            TokenSequence(s.ids, np.concatenate([np.arange(boundary, s.scored[0]), s.scored]))
+            for s in sequences
+        ]
+
+    if any(sequence.scored[0] == 0 for sequence in sequences):
+        # Nothing predicts a first token. In a document it is left as context; in a reply it
+        # may be all that matters, so it gets a context.
+        boundary = 1
+        if len(replies) == 1 and not prompt:
+            sequences = [TokenSequence(s.ids, s.scored[1:]) for s in sequences]
+        else:
+            remark(Remark.EMPTY_PROMPT)
+            start = encoder.start_token()
+            sequences = [TokenSequence(np.insert(s.ids, 0, start), s.scored + 1) for s in sequences]
+    return _as_prompt(sequences[0].ids[:boundary]), sequences
+
+
+def _as_prompt(ids: Any) -> TokenSequence:
+    return TokenSequence(ids, np.arange(len(ids)))
+
+
+def _encode_chat(
+    encoder: Encoder,
+    prompt: str | Conversation | None,
+    replies: list[Reply],
+    row: Mapping[str, Any],
+    remark: Callable[[Remark], None],
+) -> list[Encoded]:
+    template_kwargs = parse_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
+    if not isinstance(template_kwargs, dict):
+        raise ValueError("'chat_template_kwargs' must be an object")
+    options = ChatOptions(parse_json(row.get("tools"), "'tools'") or None, template_kwargs)
+    conversations, first_reply = _conversations(prompt, replies)
+    encoded = []
+    for conversation in conversations:
+        opening = _system_turn(row.get("system"), conversation)
+        if encoder.drops_tools(conversation, options):
+            remark(Remark.TOOLS_AS_TEXT)
+        encoded.append(encoder.chat(opening + conversation, first_reply + len(opening), options))
+    return encoded
+
+
+def _system_turn(system: Any, conversation: Conversation) -> Conversation:
+    if not system:
+        return []
+    if not isinstance(system, str):
+        raise ValueError(f"'system' must be text, not {system!r:.60}")
+    if conversation[0]["role"] != "system":
+        return [{"role": "system", "content": system}]
+    if conversation[0]["content"] != system:
+        raise ValueError("'system' differs from the conversation's own system message; keep one")
+    return []
+
+
+def _conversations(
+    prompt: str | Conversation | None, replies: list[Reply]
+) -> tuple[list[Conversation], int]:
+    """Each reply as a whole conversation, and the number of messages that are prompt."""
+    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+    if not replies:
+        return [opening], len(opening)
+    if not prompt and any(isinstance(reply.content, str) for reply in replies):
+        raise ValueError("it mixes text and messages, with no prompt; use one form for all replies")
+    turns = [
+        [{"role": "assistant", "content": r.content}] if isinstance(r.content, str) else r.content
+        for r in replies
+    ]
+    if prompt and not all(_repeats(prompt, each) for each in turns):
+        if isinstance(prompt, str) and any(each[0]["role"] != "assistant" for each in turns):
+            raise ValueError(
+                "the replies are whole conversations, and the prompt is not in them. "
+                "Remove the prompt, or keep only the assistant's turns as the replies"
+            )
+        conversations, first_reply = [opening + each for each in turns], len(opening)
+    else:
+        conversations = turns
+        first_reply = len(prompt) if isinstance(prompt, list) else _implicit_prompt(turns, replies)
+    for reply, conversation in zip(replies, conversations, strict=True):
+        if not any(message["role"] == "assistant" for message in conversation[first_reply:]):
+            raise ValueError(f"'{reply.field}' has no assistant message to learn from; add one")
+    return conversations, first_reply
+
+
+def _repeats(prompt: str | Conversation, turns: Conversation) -> bool:
+    """Many datasets keep a copy of the prompt beside whole conversations."""
+    if isinstance(prompt, list):
+        return turns[: len(prompt)] == prompt and len(turns) > len(prompt)
+    return turns[0]["role"] != "assistant" and any(
+        message["role"] == "user" and message["content"].strip() == prompt.strip()
+        for message in turns
+    )
+
+
+def _implicit_prompt(conversations: list[Conversation], replies: list[Reply]) -> int:
+    """The messages that all share, short of each one's last assistant turn."""
+    if len(replies) == 1 and replies[0].every_turn:
+        return 0
+    limit = min(
+        max((i for i, message in enumerate(each) if message["role"] == "assistant"), default=0)
+        for each in conversations
+    )
+    first = conversations[0]
+    differing = (i for i in range(limit) if any(each[i] != first[i] for each in conversations))
+    return next(differing, limit)

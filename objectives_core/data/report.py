@@ -1,0 +1,50 @@
+"""What happened to the rows on their way in. Nothing is cut or dropped without a line here."""
+
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from objectives_core.errors import name_rows
+
+
+class Remark(enum.Enum):
+    CUT = "cut at the end to --max-length {max_length}"
+    TOO_LONG = "dropped, as the prompt leaves no room within --max-length {max_length}"
+    NOTHING_TO_SCORE = "dropped, as there is no token to score"
+    IDENTICAL = "kept, though the replies are identical and there is nothing to compare"
+    EMPTY_PROMPT = "with no prompt before the replies, so they start from a BOS or EOS token"
+    TOOLS_AS_TEXT = "with tools written into the messages as JSON, as the chat template has none"
+    CHAT_COLUMNS_UNUSED = "with 'system' or 'tools' left unused, as they are not conversations"
+
+
+@dataclass
+class Report:
+    source: str
+    max_length: int
+    rows_read: int = 0
+    unused_columns: list[str] = field(default_factory=list)
+    remarks: defaultdict[Remark, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, remark: Remark, index: int) -> None:
+        if self.remarks[remark][-1:] != [index]:
+            self.remarks[remark].append(index)
+
+    def counts(self) -> dict[str, int]:
+        dropped = sum(len(self.remarks[why]) for why in (Remark.TOO_LONG, Remark.NOTHING_TO_SCORE))
+        return {
+            "read": self.rows_read,
+            "kept": self.rows_read - dropped,
+            "cut": len(self.remarks[Remark.CUT]),
+            "dropped": dropped,
+        }
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"{self.source}: {len(rows)} of {self.rows_read} rows "
+            f"{remark.value.format(max_length=self.max_length)} ({name_rows(rows)})."
+            for remark in Remark
+            if (rows := self.remarks[remark])
+        ]
+        if self.unused_columns:
+            lines.append(f"{self.source}: columns not read: {', '.join(self.unused_columns)}.")
+        return lines

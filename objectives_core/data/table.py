@@ -1,0 +1,133 @@
+"""All rows as tokens in a memory-mapped Arrow file, and batches drawn from it."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset, Features, List, Value
+from datasets.arrow_writer import ArrowWriter
+
+from objectives_core.contract.schema import TOKEN_KINDS, Kind, Schema, data_fields
+from objectives_core.contract.tokens import TokenSequence, collect
+from objectives_core.data.columns import ColumnMap
+from objectives_core.data.encoder import Encoder
+from objectives_core.data.records import make_record
+from objectives_core.data.report import Report
+from objectives_core.data.sources import Rows
+from objectives_core.errors import UsageError
+
+_SEQUENCES = List({"ids": List(Value("int32")), "scored": List(Value("int32"))})
+_SCALAR_TYPES = {Kind.NUMBER: "float32", Kind.FLAG: "bool", Kind.TEXT: "string"}
+
+
+class TokenTable:
+    """Reads every row once, so that a bad one is found before any weights load."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        schema: type[Schema],
+        tokenizer: Any,
+        max_length: int,
+        renames: Mapping[str, str],
+    ) -> None:
+        self.report = Report(rows.name, max_length)
+        self.longest = 0
+        self.highest_id = 0
+        self._schema = schema
+        self._fields = data_fields(schema)
+
+        folder = tempfile.mkdtemp(prefix="objectives-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        path = str(Path(folder, "tokens.arrow"))
+        features = {
+            field.name: _SEQUENCES
+            if field.kind in TOKEN_KINDS
+            else Value(_SCALAR_TYPES[field.kind])
+            for field in self._fields
+        }
+        with ArrowWriter(features=Features(index=Value("int64"), **features), path=path) as writer:
+            for record in self._records(rows, Encoder(tokenizer), renames):
+                writer.write(self._storable(record))
+            writer.finalize()
+        if not self.report.counts()["kept"]:
+            reasons = " ".join(self.report.lines())
+            raise UsageError(f"{rows.name} has no rows to use. {reasons}".strip())
+        self._dataset = Dataset.from_file(path)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def batch(self, places: Sequence[int], device: torch.device) -> Schema:
+        """The rows at these places in the table."""
+        columns = self._dataset[list(places)]
+        values: dict[str, Any] = {"index": torch.tensor(columns["index"], device=device)}
+        for field in self._fields:
+            cells = columns[field.name]
+            if field.kind in TOKEN_KINDS:
+                rows = tuple(tuple(TokenSequence.of(**each) for each in cell) for cell in cells)
+                grouped = field.kind is Kind.COMPLETION_LIST
+                values[field.name] = collect(rows, grouped=grouped, device=device)
+            elif field.kind is Kind.TEXT:
+                values[field.name] = cells
+            else:
+                dtype = torch.bool if field.kind is Kind.FLAG else torch.float32
+                values[field.name] = torch.tensor(cells, dtype=dtype, device=device)
+        return self._schema(**values)
+
+    def _records(
+        self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
+    ) -> Iterator[dict[str, Any]]:
+        columns, report = ColumnMap(self._fields, renames), self.report
+        for index, (original, line) in enumerate(rows.items):
+            report.rows_read += 1
+            try:
+                if not isinstance(original, Mapping):
+                    raise ValueError(f"a row must be an object of columns, not {original!r:.60}")
+                row = self._transformed(columns.rename(original))
+                values = columns.read(row, original)
+                remark = partial(report.add, index=index)
+                record = make_record(self._fields, values, row, encoder, report.max_length, remark)
+            except ValueError as error:
+                on_line = f" (line {line})" if line not in (None, index + 1) else ""
+                reason = str(error).rstrip(".")
+                raise UsageError(f"{rows.name}, row {index + 1}{on_line}: {reason}.") from error
+            if record is not None:
+                yield record | {"index": index}
+        if report.rows_read:
+            columns.check_renames(rows.name)
+        if not self._has_transform():
+            report.unused_columns = columns.unused()
+
+    def _has_transform(self) -> bool:
+        return any("from_row" in vars(cls) for cls in self._schema.__mro__ if cls is not Schema)
+
+    def _transformed(self, row: dict[str, Any]) -> dict[str, Any]:
+        where = f"{self._schema.__name__}.from_row"
+        found = ", ".join(row)
+        try:
+            transformed = self._schema.from_row(row)
+        except KeyError as error:
+            raise ValueError(f"{where} needs the column {error}. Found: {found}") from error
+        if not isinstance(transformed, Mapping):
+            raise ValueError(f"{where} must return the row, not {transformed!r:.60}")
+        return transformed
+
+    def _storable(self, record: dict[str, Any]) -> dict[str, Any]:
+        for field in self._fields:
+            if field.kind in TOKEN_KINDS:
+                sequences = record[field.name]
+                self.longest = max(self.longest, *(len(s.ids) for s in sequences))
+                self.highest_id = max(
+                    self.highest_id, *(int(np.max(s.ids, initial=0)) for s in sequences)
+                )
+                record[field.name] = [
+                    {"ids": s.ids.tolist(), "scored": s.scored.tolist()} for s in sequences
+                ]
+        return record

@@ -1,0 +1,62 @@
+"""The errors that users see, and the wording that they share."""
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+
+from pydantic import BaseModel, ValidationError
+
+
+class UsageError(ValueError):
+    """Bad input: a name, a setting, a row, or a plugin that breaks the contract."""
+
+
+class TrainingError(RuntimeError):
+    """A run that began well cannot go on."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The nearest known name, then all of them."""
+    choices = sorted(known)
+    if not choices:
+        return "There are none."
+    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.5)
+    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(choices)}."
+
+
+def explain(
+    error: ValidationError, model: type[BaseModel], noun: str, spell: Callable[[str], str] = str
+) -> str:
+    """Pydantic's findings as plain sentences; `spell` writes a field as the user types it."""
+    sentences = []
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        if not name:
+            sentences.append(f"{reason}.")
+        elif problem["type"] == "extra_forbidden":
+            sentences.append(f"Unknown {noun} '{name}'. {suggest(name, model.model_fields)}")
+        elif problem["type"] == "missing":
+            sentences.append(f"The {noun} {spell(name)} needs a value.")
+        else:
+            reason = reason.replace("Input should", "it should")
+            sentences.append(f"{spell(name)} cannot be {problem['input']!r}: {reason}.")
+    return " ".join(sentences)
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__
+
+
+def name_rows(indices: Sequence[int], most: int = 8) -> str:
+    """Dataset indices as people count them, from 1."""
+    numbers = ", ".join(str(index + 1) for index in indices[:most])
+    rest = f" and {len(indices) - most} more" if len(indices) > most else ""
+    return f"{'row' if len(indices) == 1 else 'rows'} {numbers}{rest}"
+
+
+def printable(text: str) -> str:
+    """Text from data or other libraries, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

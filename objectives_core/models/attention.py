@@ -1,0 +1,140 @@
+"""Attention over a flat row, segment by segment, so that cost follows the segments.
+
+The model builds its masks as usual, but the builder registered here hands back the rule itself.
+Applied to each token's position in its own sequence, that rule gives the model's own sliding
+window or chunking, with no table of model names.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from objectives_core.models.layout import Segment
+
+_IMPLEMENTATION = "objectives_segments"
+# Other tensors passed to an attention function change its result, as sinks and biases do.
+_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+
+
+class NotSupported(Exception):
+    """This model does something that a flat layout cannot reproduce."""
+
+
+class SegmentIndex:
+    """A flat row's segments on the device. It travels as the forward keyword `segment_index`."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.queries = [segment.length for segment in segments]
+        self.keys = [len(segment.path) for segment in segments]
+        paths = np.concatenate([segment.path for segment in segments])
+        self.gather = torch.from_numpy(paths).to(device) if self.keys != self.queries else None
+        self.calls = 0
+
+    def keys_by_segment(self, states: Tensor) -> tuple[Tensor, ...]:
+        # One gather and one split: slicing per segment would zero-fill a whole gradient each time.
+        along_paths = states if self.gather is None else states.index_select(2, self.gather)
+        return along_paths.split(self.keys, dim=2)
+
+
+class _MaskRule:
+    """One layer type's rule of who sees whom, with the masks made from it for this pass."""
+
+    def __init__(self, allows: Callable[..., Tensor]) -> None:
+        self._allows = allows
+        self._made: dict[tuple[int, int], Tensor] = {}
+
+    @property
+    def is_causal(self) -> bool:
+        return self._allows is causal_mask_function
+
+    def additive(self, queries: int, keys: int, like: Tensor) -> Tensor:
+        """`[queries, keys]`, for queries that are the last of the keys."""
+        if (queries, keys) not in self._made:
+            key = torch.arange(keys, device=like.device).view(1, 1, 1, keys)
+            query = key[..., keys - queries :].transpose(2, 3)
+            first = key[..., :1]
+            allowed = self._allows(first, first, query, key)[0, 0]
+            self._made[queries, keys] = torch.where(allowed, 0.0, -torch.inf).to(like.dtype)
+        return self._made[queries, keys]
+
+
+def _mask_rule(*, mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any) -> Any:
+    if use_vmap:
+        raise NotSupported("it adds its own pattern to the attention mask")
+    return _MaskRule(mask_function)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    segment_index: SegmentIndex | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if segment_index is None or not isinstance(attention_mask, _MaskRule):
+        raise NotSupported("its layers do not pass the layout and mask on to attention")
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
+            raise NotSupported(f"its attention takes an extra input, `{name}`")
+    segment_index.calls += 1
+    segments = zip(
+        query.split(segment_index.queries, dim=2),
+        segment_index.keys_by_segment(key),
+        segment_index.keys_by_segment(value),
+        strict=True,
+    )
+    outputs = [_attend_segment(*qkv, attention_mask, scaling, softcap) for qkv in segments]
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _attend_segment(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: _MaskRule,
+    scaling: float | None,
+    softcap: float | None,
+) -> Tensor:
+    queries, keys = query.shape[2], key.shape[2]
+    # Not every fused CUDA kernel takes grouped heads, and the unfused one keeps all the scores.
+    if (softcap is not None or query.is_cuda) and query.shape[1] != key.shape[1]:
+        repeats = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    if softcap is not None:
+        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+        scores = torch.tanh(scores / softcap) * softcap + rule.additive(queries, keys, query)
+        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    mask = None if rule.is_causal and queries == keys else rule.additive(queries, keys, query)
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scaling, enable_gqa=grouped
+    )
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask_rule)
+
+
+@contextmanager
+def segment_attention(configs: Sequence[Any]) -> Iterator[None]:
+    """Switch a model's attention for one pass only, so that every other use finds it unchanged."""
+    before = [config._attn_implementation_internal for config in configs]
+    for config in configs:
+        config._attn_implementation_internal = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        for config, implementation in zip(configs, before, strict=True):
+            config._attn_implementation_internal = implementation

@@ -1,0 +1,96 @@
+"""Choices that depend on the machine: device, precision, token budget and the allocator."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from objectives_core.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+# Casts and the parts that stay in float32 eat a smaller gain.
+_BF16_MIN_SPEEDUP = 1.5
+# Enough rows for a CPU's matrix products to reach their full rate.
+_CPU_TOKEN_BUDGET = 512
+# What a decoder layer keeps for backward in float32, per token and unit of hidden size.
+_ACTIVATION_BYTES = 100
+
+
+def choose_device(wanted: str) -> torch.device:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UsageError("Several processes are not supported yet. Start a single one.")
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda: torch finds no CUDA device. Use --device cpu.")
+    device = PartialState().device if wanted != "cpu" and torch.cuda.is_available() else None
+    if device is not None and device.type == "cuda":
+        return torch.device("cuda", device.index or torch.cuda.current_device())
+    return torch.device("cuda" if wanted == "cuda" else "cpu")
+
+
+def choose_precision(wanted: str, device: torch.device, config: Any) -> str:
+    """`auto` times a matrix product of the model's width in both precisions."""
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        if wanted == "bf16":
+            raise UsageError("--precision bf16: this GPU does not have it. Use --precision fp32.")
+        return "fp32"
+    if wanted != "auto":
+        return wanted
+    width = getattr(config.get_text_config(), "hidden_size", 1024)
+    if width < 256:
+        return "fp32"  # Products this small are not where the time goes.
+    shape = (4096, width) if device.type == "cuda" else (256, min(width, 1024))
+    seconds = {name: _time_product(*shape, dtype, device) for name, dtype in DTYPES.items()}
+    return "bf16" if seconds["fp32"] > _BF16_MIN_SPEEDUP * seconds["bf16"] else "fp32"
+
+
+def _time_product(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> float:
+    inputs = torch.ones(rows, width, dtype=dtype, device=device)
+    weight = torch.ones(2 * width, width, dtype=dtype, device=device)
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 10 and sum(times) < 0.2):
+        start = time.perf_counter()
+        torch.nn.functional.linear(inputs, weight)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def default_token_budget(device: torch.device, policy: Any) -> int:
+    """On a GPU: what fits in half of the memory that weights and optimizer leave."""
+    if device.type != "cuda":
+        return _CPU_TOKEN_BUDGET
+    config = policy.config.get_text_config()
+    per_token = _ACTIVATION_BYTES * config.hidden_size * config.num_hidden_layers
+    # A gradient and AdamW's two moments, in float32.
+    to_come = 12 * sum(p.numel() for p in policy.parameters() if p.requires_grad)
+    free = torch.cuda.mem_get_info(device)[0] - to_come
+    return int(min(16384, max(512, free // 2 // per_token // 512 * 512)))
+
+
+@contextmanager
+def reusing_freed_memory(device: torch.device) -> Iterator[None]:
+    """Tell glibc to keep freed memory, or each large tensor page-faults in afresh."""
+    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or tuned_by_user:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # From malloc.h.
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        # Any mallopt call ends glibc's self-tuning, so leave the values that it would reach.
+        libc.mallopt(mmap_max, 65536)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)

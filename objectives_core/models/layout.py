@@ -1,0 +1,106 @@
+"""How sequences are arranged for one forward pass, and how many tokens that takes."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from objectives_core.contract.tokens import Ints, TokenSequence, common_prefix
+
+
+class Layout(enum.StrEnum):
+    """Fastest first."""
+
+    TREE = "tree"
+    """One flat row, in which a common prefix stands once."""
+    PACKED = "packed"
+    """One flat row, sequence after sequence."""
+    PLAIN = "plain"
+    """A padded batch."""
+    SINGLE = "plain, one sequence at a time"
+
+
+FLAT_LAYOUTS = (Layout.TREE, Layout.PACKED)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The next `length` tokens of the flat row. They attend along `path`, which ends with them."""
+
+    length: int
+    path: Ints
+
+
+@dataclass(frozen=True)
+class FlatRow:
+    ids: Ints
+    positions: Ints
+    segments: list[Segment]
+    paths: list[Ints]
+    """For each sequence, as given: where its tokens stand in the row."""
+
+
+def _walk(sequences: Sequence[TokenSequence], share: bool) -> Iterator[tuple[int, Ints, int]]:
+    """Each sequence's number, its inputs, and how many of them the one before it has too.
+
+    In sorted order, a sequence's longest common prefix is with its neighbour, so this walks the
+    prefix tree depth first. Tokens from the last scored one on predict nothing and are left out.
+    """
+    inputs = [sequence.ids[: sequence.scored[-1]] for sequence in sequences]
+    order: Sequence[int] = range(len(inputs))
+    if share:
+        order = sorted(order, key=lambda number: inputs[number].astype(">u4").tobytes())
+    previous = np.empty(0, np.int64)
+    for number in order:
+        yield number, inputs[number], common_prefix(previous, inputs[number]) if share else 0
+        previous = inputs[number]
+
+
+def flatten(sequences: Sequence[TokenSequence], share: bool) -> FlatRow:
+    ids, positions, segments, paths = [], [], [], {}
+    path, used = np.empty(0, np.int64), 0
+    for number, inputs, shared in _walk(sequences, share):
+        new = len(inputs) - shared
+        paths[number] = path = np.concatenate([path[:shared], np.arange(used, used + new)])
+        used += new
+        if new:
+            ids.append(inputs[shared:])
+            positions.append(np.arange(shared, len(inputs)))
+            segments.append(Segment(new, path))
+    in_order = [paths[number] for number in range(len(sequences))]
+    return FlatRow(np.concatenate(ids), np.concatenate(positions), segments, in_order)
+
+
+def tokens_run(sequences: Sequence[TokenSequence], layout: Layout) -> int:
+    """How many tokens the model reads for these sequences, padding included."""
+    if layout in FLAT_LAYOUTS:
+        walk = _walk(sequences, share=layout is Layout.TREE)
+        return sum(len(inputs) - shared for _, inputs, shared in walk)
+    lengths = [len(sequence.ids) for sequence in sequences]
+    return len(lengths) * max(lengths, default=0) if layout is Layout.PLAIN else sum(lengths)
+
+
+def split_by_budget(
+    rows: Sequence[Sequence[TokenSequence]], layout: Layout, budget: int
+) -> list[list[int]]:
+    """Row numbers in groups that fit the budget. A row is never split; a larger one runs alone."""
+    padded = layout is Layout.PLAIN
+    sizes = [
+        max((len(s.ids) for s in row), default=0) if padded else tokens_run(row, layout)
+        for row in rows
+    ]
+    groups: list[list[int]] = []
+    loads: list[int] = []
+    # First fit, largest first. A padded group is therefore as wide as its first row.
+    for row in sorted(range(len(rows)), key=lambda row: -sizes[row]):
+        for number, group in enumerate(groups):
+            cost = len(rows[row]) * sizes[group[0]] if padded else sizes[row]
+            if loads[number] + cost <= budget:
+                group.append(row)
+                loads[number] += cost
+                break
+        else:
+            groups.append([row])
+            loads.append(len(rows[row]) * sizes[row] if padded else sizes[row])
+    return [sorted(group) for group in groups]

@@ -1,0 +1,178 @@
+"""Find the fastest way to run a model that equals its own forward, in values and gradients."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from objectives_core.contract.tokens import TokenSequence
+from objectives_core.errors import UsageError, one_line
+from objectives_core.models.attention import NotSupported
+from objectives_core.models.head import measure_squash
+from objectives_core.models.layout import FLAT_LAYOUTS, Layout
+from objectives_core.models.runner import Limits, Plan, Runner
+
+# Relative to the largest value. Rounding in float32 stays well below both.
+_LOGPROB_TOLERANCE = 3e-5
+_GRADIENT_TOLERANCE = 1e-3
+_FLOAT32 = Limits(torch.float32, token_budget=2**31, checkpointing="off")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    plan: Plan
+    reasons: list[str]
+    """Why anything faster was refused."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    logprobs: Tensor
+    gradient: Tensor
+    """By the embedding of each of the probe's token ids."""
+
+
+class _Probe:
+    """A few short sequences: two that share a prefix, and bystanders that the loss ignores.
+
+    Bystander tokens have ids of their own, so any gradient on those ids is a leak, however
+    small. They fill the first sequence and end the others.
+    """
+
+    BYSTANDER_IDS = 4
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._embedding = module.get_input_embeddings()
+        self._device = next(module.parameters()).device
+        vocabulary = module.config.get_text_config().vocab_size
+        self._count = min(24, vocabulary)
+        self._first = min(1000, (vocabulary - self._count) // 2)
+        rng = np.random.default_rng(0)
+
+        def words(count: int) -> list[int]:
+            return list(self._first + rng.integers(self.BYSTANDER_IDS, self._count, count))
+
+        bystanders = list(self._first + np.arange(self.BYSTANDER_IDS))
+        prefix, ending = words(5), bystanders[:1]
+        self.sequences = [
+            TokenSequence.of(bystanders * 2, range(1, 8)),
+            TokenSequence.of(prefix + words(6) + ending, range(5, 11)),
+            TokenSequence.of(prefix + words(4) + ending, [3, 5, 6, 7, 8]),
+        ]
+
+    def read(self, run: Callable[[list[TokenSequence]], list[Tensor]]) -> _Reading:
+        nudges: list[Tensor] = []
+
+        def nudge(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if not nudges:
+                nudges.append(output.new_zeros(self._count, output.shape[-1]).requires_grad_())
+            return output + nudges[0][(inputs[0] - self._first) % self._count]
+
+        with torch.enable_grad(), self._embedding.register_forward_hook(nudge):
+            ignored, *counted = run(self.sequences)
+            logprobs = torch.cat(counted)
+            weights = torch.linspace(0.5, 1.5, len(logprobs), device=self._device)
+            (gradient,) = torch.autograd.grad(logprobs @ weights, nudges)
+        return _Reading(torch.cat([ignored, logprobs]).detach(), gradient)
+
+    def own_forward(self, sequences: list[TokenSequence]) -> list[Tensor]:
+        results = []
+        for sequence in sequences:
+            ids = torch.tensor(sequence.ids, device=self._device)
+            scored = torch.tensor(sequence.scored, device=self._device)
+            logits = self._module(input_ids=ids[None], use_cache=False).logits[0]
+            results.append(logits.float().log_softmax(-1)[scored - 1, ids[scored]])
+        return results
+
+    def leaks(self, reading: _Reading) -> bool:
+        return bool(reading.gradient[: self.BYSTANDER_IDS].any())
+
+
+def choose_plan(module: Any, name: str, fastest: Layout) -> Verdict:
+    """Step down from `fastest` until the probe agrees with the model's own forward."""
+    probe = _Probe(module)
+    expected = _own_reading(probe, name)
+    head = module.get_output_embeddings()
+    squash = measure_squash(module, head)
+    obstacle = _obstacle_to_flat_rows(module)
+    layouts = list(Layout)[list(Layout).index(fastest) :]
+    refused: dict[str, list[Layout]] = {}
+    for layout in layouts:
+        problem = obstacle if layout in FLAT_LAYOUTS else None
+        for plan in [] if problem else dict.fromkeys([Plan(layout, squash), Plan(layout, None)]):
+            problem = _disagreement(probe, Runner(module, plan, _FLOAT32), expected)
+            if problem is None:
+                plan = replace(plan, alone_from=_rope_rescales_from(module.config))
+                return Verdict(plan, _reasons(refused, plan))
+        refused.setdefault(str(problem), []).append(layout)
+    raise UsageError(f"{name} cannot be run exactly: {problem}. Use another model.")
+
+
+def _reasons(refused: dict[str, list[Layout]], plan: Plan) -> list[str]:
+    reasons = [f"not {' or '.join(layouts)}, as {why}" for why, layouts in refused.items()]
+    if plan.squash is None:
+        reasons.append("full logits, as its head is more than a linear layer, scale and soft cap")
+    if plan.alone_from is not None:
+        reasons.append(f"sequences from {plan.alone_from} tokens run alone, as its RoPE rescales")
+    return reasons
+
+
+def _own_reading(probe: _Probe, name: str) -> _Reading:
+    try:
+        reading = probe.read(probe.own_forward)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{name} does not run on token ids alone: {one_line(error)}.") from error
+    if not (reading.logprobs.isfinite().all() and reading.gradient.isfinite().all()):
+        raise UsageError(f"{name} gives NaN or infinite values. Its weights may be damaged.")
+    if probe.leaks(reading):
+        raise UsageError(f"{name} lets tokens see later ones. Use a causal language model.")
+    return reading
+
+
+def _disagreement(probe: _Probe, runner: Runner, expected: _Reading) -> str | None:
+    try:
+        found = probe.read(runner)
+    except NotSupported as reason:
+        return str(reason)
+    except Exception as error:
+        return f"its forward raised {type(error).__name__}: {one_line(error)[:80]}"
+    if probe.leaks(found):
+        return "its state crosses from one sequence into the next"
+    gap = (found.logprobs - expected.logprobs).abs().max()
+    if not gap <= _LOGPROB_TOLERANCE * expected.logprobs.abs().max().clamp(min=1):
+        return f"log-probs differ from its own forward by {gap:.2g}"
+    gap = (found.gradient - expected.gradient).abs().max()
+    if not gap <= _GRADIENT_TOLERANCE * expected.gradient.abs().max():
+        return f"gradients differ from its own forward by {gap:.2g}"
+    return None
+
+
+def _obstacle_to_flat_rows(module: Any) -> str | None:
+    """What a short probe could miss."""
+    base = module.get_base_model() if hasattr(module, "get_base_model") else module
+    if "position_ids" not in inspect.signature(base.forward).parameters:
+        return "its forward takes no position ids"
+    if getattr(base.config.get_text_config(), "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the row"
+    return None
+
+
+def _rope_rescales_from(config: Any) -> int | None:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = []
+    # Either one set of parameters, or one per layer type.
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        kind = str(each.get("rope_type", ""))
+        if "dynamic" in kind:
+            lengths.append(config.max_position_embeddings)
+        elif kind == "longrope":
+            lengths.append(each["original_max_position_embeddings"])
+    return min(lengths, default=None)

@@ -1,0 +1,142 @@
+"""What can be known of a model before its weights load: its config and its tokenizer."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from objectives_core.errors import UsageError, one_line
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    """A hub name or an absolute path; empty for a model that was built in memory."""
+    config: Any
+    loaded: Any = None
+    adapter_base: str | None = None
+    """If `name` holds an adapter: the model that it sits on."""
+
+    @property
+    def label(self) -> str:
+        return self.name or "the model"
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter_base is not None or hasattr(self.loaded, "get_base_model")
+
+
+def find_model(source: Any, flag: str) -> ModelSource:
+    if isinstance(source, nn.Module) and hasattr(source, "get_output_embeddings"):
+        return ModelSource(str(getattr(source, "name_or_path", "")), source.config, source)
+    if not isinstance(source, str | Path) or not str(source):
+        raise UsageError(f"{flag} takes a hub name, a folder or a transformers model.")
+    name = _located(str(source))
+    try:
+        adapter_file = find_adapter_config_file(name)
+        base = None
+        if adapter_file is not None:
+            base = json.loads(Path(adapter_file).read_text())["base_model_name_or_path"]
+            if not base:
+                raise ValueError("its adapter_config.json names no base model")
+        config = AutoConfig.from_pretrained(base or name, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(
+            f"{flag} {source} is not a model's folder or hub name: {one_line(error)}."
+        ) from error
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(
+            f"{flag} {source} is a '{config.model_type}', not a causal language model."
+        )
+    return ModelSource(name, config, adapter_base=base)
+
+
+def _located(name: str) -> str:
+    # An adapter records its base by this name, and must find it from any directory.
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def own_tokenizer(model: ModelSource) -> Any:
+    """The tokenizer saved with a model or its base, or None."""
+    for name in filter(None, (model.name, model.adapter_base)):
+        try:
+            return _load_tokenizer(name, "--model")
+        except UsageError:
+            continue
+    return None
+
+
+def find_tokenizer(model: ModelSource, tokenizer: Any, chat_template: str | None) -> Any:
+    if isinstance(tokenizer, str):
+        tokenizer = _load_tokenizer(tokenizer, "--tokenizer")
+    elif tokenizer is None and (tokenizer := own_tokenizer(model)) is None:
+        raise UsageError(f"Found no tokenizer for {model.label}. Name one with --tokenizer.")
+    elif not hasattr(tokenizer, "apply_chat_template"):
+        raise UsageError("--tokenizer takes a hub name, a folder or a transformers tokenizer.")
+    if chat_template is not None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = _read_template(str(chat_template))
+    return tokenizer
+
+
+def _load_tokenizer(name: str, flag: str) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(_located(name), trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"{flag} {name} has no tokenizer: {one_line(error)}.") from error
+    # From a config alone, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UsageError(f"{flag} {name} has no tokenizer files.")
+    return tokenizer
+
+
+def _read_template(name: str) -> Any:
+    path = Path(name).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.is_file() else None
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"--chat-template {name} cannot be read: {one_line(error)}.") from error
+    if template := _load_tokenizer(name, "--chat-template").chat_template if text is None else text:
+        return template
+    raise UsageError(f"--chat-template {name} has no chat template.")
+
+
+def position_limit(config: Any) -> int | None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 1 else None
+
+
+def check_fits(model: ModelSource, longest: int, highest_id: int) -> None:
+    """Refuse tokens that the model has no embedding or no position for."""
+    config, limit = model.config.get_text_config(), position_limit(model.config)
+    if highest_id >= config.vocab_size:
+        raise UsageError(
+            f"The data has the token id {highest_id}, but {model.label} has {config.vocab_size} "
+            "tokens. Use the tokenizer that belongs to the model."
+        )
+    # Rotary positions go on past the stated limit; a table of learned ones ends there.
+    if limit and longest > limit and not getattr(config, "rope_parameters", None):
+        raise UsageError(
+            f"A row has {longest} tokens, but {model.label} takes {limit}. "
+            f"Pass --max-length {limit}."
+        )
+
+
+def check_same_tokens(model: ModelSource, tokenizer: Any, role: str) -> None:
+    """Every model reads the same ids, so each id must mean the same to all."""
+    other = own_tokenizer(model)
+    if other is None:
+        return
+    ours = {number: token for token, number in tokenizer.get_vocab().items()}
+    for token, number in sorted(other.get_vocab().items(), key=lambda item: item[1]):
+        if ours.get(number, token) != token:
+            raise UsageError(
+                f"The {role}, {model.label}, has another tokenizer: its id {number} is {token!r}, "
+                f"where the data's is {ours[number]!r}. Use models that share a tokenizer."
+            )

@@ -1,0 +1,148 @@
+"""Every setting of a run, once: the flags, their help and the Python keywords come from here."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from objectives_core.errors import UsageError, explain
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_mapping(value: Any) -> Any:
+    """Accept the command line's NAME=VALUE strings where Python would pass a dict."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    pairs = [str(item).partition("=") for item in ([value] if isinstance(value, str) else value)]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise ValueError("write each one as NAME=VALUE")
+    return {name.strip(): text for name, _, text in pairs}
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Assignments = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
+Names = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
+# A name or a path; from Python also the loaded object.
+Source = Annotated[Any, BeforeValidator(_as_text)]
+
+
+class DataSettings(BaseModel):
+    """What it takes to turn rows into tokens."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: Source = Field(description="A hub name or a folder.")
+    data: Source = Field(description="A JSON, JSONL, CSV or Parquet file, or a hub dataset.")
+    set: Assignments = Field({}, description="Set a hyperparameter, such as beta=0.2.")
+    column: Names = Field({}, description="Read a field from another column: FIELD=COLUMN.")
+    max_length: int | None = Field(
+        None,
+        ge=2,
+        description="Most tokens of prompt plus completion; longer rows are cut and counted. "
+        f"Default: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
+    )
+    tokenizer: Source = Field(None, description="A tokenizer other than the model's own.")
+    chat_template: Source = Field(
+        None, description="A Jinja file, or a model whose chat template to use."
+    )
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise UsageError(explain(error, cls, "setting", flag)) from None
+
+
+class EvalSettings(DataSettings):
+    """What it takes to compute a loss."""
+
+    reference: Source = Field(
+        None, description="The reference model. Default: the model that training started from."
+    )
+    teacher: Source = Field(None, description="The model in the role `teacher`.")
+    role: Assignments = Field({}, description="A model for any other role: ROLE=MODEL.")
+    batch_size: int = Field(8, ge=1, description="Rows per batch, however they are split.")
+    token_budget: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens per micro-batch. It sets memory use and never changes the result. "
+        "Default: by device.",
+    )
+    layout: Literal["auto", "tree", "packed", "plain"] = Field(
+        "auto", description="The fastest layout to try; one that is not exact steps down."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto", description="Of matrix products; `auto` takes bf16 if it measures faster."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where to run.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds row order, LoRA and objectives.")
+    quiet: bool = Field(False, description="Print warnings only.")
+
+
+class TrainSettings(EvalSettings):
+    """What it takes to train."""
+
+    output: Annotated[str, BeforeValidator(_as_text)] = Field(
+        min_length=1, description="A new folder for the model and its metrics."
+    )
+    steps: int | None = Field(None, ge=1, description="Optimizer updates to make.")
+    epochs: float | None = Field(None, gt=0, description="Passes over the data. Default: 1.")
+    shuffle: bool = Field(True, description="Draw rows in a new random order each epoch.")
+    learning_rate: float | None = Field(
+        None, ge=0, description="AdamW's peak rate. Default: 1e-4 with LoRA, else 1e-5."
+    )
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", description="How the rate falls after the warm-up."
+    )
+    warmup_steps: int | None = Field(
+        None, ge=0, description="Steps over which the rate rises. Default: a tenth of the run."
+    )
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, on matrices only.")
+    max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this; 0 is off.")
+    lora: bool = Field(False, description="Train a LoRA adapter on every linear layer.")
+    lora_r: int = Field(16, ge=1, description="The adapter's rank.")
+    lora_alpha: int = Field(32, ge=1, description="The adapter is scaled by alpha / rank.")
+    gradient_checkpointing: Literal["auto", "on", "off"] = Field(
+        "auto", description="Recompute layers in backward; `auto` does so for rows over budget."
+    )
+    eval_data: Source = Field(None, description="Held-out rows, in any form that --data takes.")
+    eval_split: float | None = Field(
+        None, gt=0, lt=1, description="Hold out this share of --data instead."
+    )
+    eval_every: int | None = Field(
+        None, ge=1, description="Steps between evaluations. Default: each epoch, and at the end."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_booleans(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(switch := values.get("gradient_checkpointing"), bool):
+            return values | {"gradient_checkpointing": "on" if switch else "off"}
+        return values
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for first, second in (("steps", "epochs"), ("eval_data", "eval_split")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"Give {flag(first)} or {flag(second)}, not both")
+        if self.eval_every and self.eval_data is None and self.eval_split is None:
+            raise ValueError("--eval-every needs --eval-data or --eval-split")
+        if not self.lora and (idle := {"lora_r", "lora_alpha"} & self.model_fields_set):
+            raise ValueError(f"{flag(min(idle))} has no effect without --lora")
+        return self

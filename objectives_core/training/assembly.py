@@ -1,0 +1,119 @@
+"""Load the models that an objective asks for, verify how each runs, and say so."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+
+from objectives_core.contract.objective import POLICY, REFERENCE, roles
+from objectives_core.errors import UsageError
+from objectives_core.models import hardware, weights
+from objectives_core.models.handle import Handle
+from objectives_core.models.layout import Layout, tokens_run
+from objectives_core.models.runner import Limits, Runner
+from objectives_core.models.selfcheck import choose_plan
+from objectives_core.models.sources import ModelSource
+from objectives_core.settings import EvalSettings, TrainSettings
+from objectives_core.training.batches import Split, sequences_by_row
+from objectives_core.training.display import Display
+from objectives_core.training.engine import Engine, seeded
+from objectives_core.training.inputs import Inputs
+
+_ROWS_FOR_ESTIMATE = 512
+
+
+def assemble(
+    inputs: Inputs, settings: EvalSettings, device: torch.device, display: Display
+) -> Engine:
+    source = inputs.models[POLICY]
+    precision = hardware.choose_precision(settings.precision, device, source.config)
+    derive = REFERENCE in roles(inputs.objective) and REFERENCE not in inputs.models
+    modules = {
+        role: weights.load(model, device, frozen=True)
+        for role, model in inputs.models.items()
+        if role != POLICY
+    }
+    if isinstance(settings, TrainSettings):
+        policy, start = _trainable(source, settings, device, derive)
+        checkpointing: str = settings.gradient_checkpointing
+    else:
+        policy, checkpointing = weights.load(source, device, frozen=True), "off"
+        start = weights.without_adapter(policy) if derive and source.has_adapter else policy
+        if derive and start is policy:
+            display.warn("With no --reference, the model is compared with itself.")
+    if derive:
+        modules[REFERENCE] = start
+    modules = {POLICY: policy} | {
+        role: weights.apart_from(policy, m) for role, m in modules.items()
+    }
+
+    budget = settings.token_budget or hardware.default_token_budget(device, policy)
+    limits = Limits(hardware.DTYPES[precision], budget, checkpointing)
+    fastest = Layout.TREE if settings.layout == "auto" else Layout(settings.layout)
+    handles: dict[str, Handle] = {}
+    for role, module in modules.items():
+        if role in inputs.models:
+            verdict = choose_plan(module, inputs.models[role].label, fastest)
+            plan = verdict.plan
+            if verdict.reasons:
+                how = "; ".join([plan.layout, *verdict.reasons])
+                display.warn(f"The {role} ({module.config.model_type}) runs on layout {how}.")
+        else:
+            # The policy's own code on the policy's plan, so that the two start out equal.
+            plan = handles[POLICY].runner.plan
+        runner = Runner(module, plan, limits)
+        handles[role] = Handle(runner, inputs.tokenizer, trained=role == POLICY)
+    return Engine(inputs.objective, handles, settings.seed)
+
+
+def _trainable(
+    source: ModelSource, settings: TrainSettings, device: torch.device, keep_start: bool
+) -> tuple[Any, Any]:
+    """The policy to train and, if wanted, the same model frozen as it starts."""
+    if settings.lora and not source.has_adapter:
+        base = weights.load(source, device, frozen=True)
+        start = weights.frozen_view(base) if keep_start else None
+        with seeded(settings.seed, device):
+            return weights.with_lora(base, settings.lora_r, settings.lora_alpha), start
+    if {"lora_r", "lora_alpha"} & settings.model_fields_set:
+        raise UsageError(f"{source.label} has an adapter, whose rank and alpha stay as they are.")
+    policy = weights.load(source, device, frozen=False)
+    if source.adapter_base is not None and not settings.lora:
+        policy = weights.merged(policy)
+    if not any(parameter.requires_grad for parameter in policy.parameters()):
+        raise UsageError(f"{source.label} has no parameter with requires_grad, so none can train.")
+    return policy, weights.frozen_view(policy) if keep_start else None
+
+
+def how_it_runs(engine: Engine) -> dict[str, Any]:
+    runner = engine.policy.runner
+    precision = next(
+        name for name, dtype in hardware.DTYPES.items() if dtype == runner.limits.dtype
+    )
+    return {
+        "layout": str(runner.plan.layout),
+        "precision": precision,
+        "device": str(runner.device),
+        "token_budget": runner.limits.token_budget,
+    }
+
+
+def start_line(engine: Engine, data: Split, batch_size: int, seed: int | None, batches: int) -> str:
+    """Layout, precision, and what sharing saves on the first batches that will be drawn."""
+    batches = min(batches, data.batches_per_epoch(batch_size), -(-_ROWS_FOR_ESTIMATE // batch_size))
+    sharing = engine.policy.runner.plan.layout is Layout.TREE
+    rows = separate = shared = 0
+    for _, places in islice(data.draws(batch_size, seed), batches):
+        batch = data.table.batch(places, engine.device)
+        rows, by_row = rows + len(batch), sequences_by_row(batch)
+        for group in engine.split(batch):
+            sequences = [sequence for row in group for sequence in by_row[row]]
+            separate += tokens_run(sequences, Layout.PACKED)
+            shared += tokens_run(sequences, Layout.TREE if sharing else Layout.PACKED)
+    saved = separate - shared
+    return (
+        "Running layout {layout}, precision {precision}, on {device}, token budget {token_budget}"
+    ).format(**how_it_runs(engine)) + (
+        f"; sharing saves {saved:,} of {separate:,} tokens ({saved / max(separate, 1):.0%}) "
+        f"in the first {rows:,} rows."
+    )

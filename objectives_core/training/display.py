@@ -1,0 +1,58 @@
+"""What a run shows, on standard error: a bar on a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from objectives_core.errors import printable
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._quiet = quiet
+
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            self._console.print(printable(line), soft_wrap=True)
+
+    def warn(self, line: str) -> None:
+        self._console.print(printable(line), style="yellow", soft_wrap=True)
+
+    @contextmanager
+    def progress(self, unit: str, total: int) -> Iterator["Bar"]:
+        live = self._console.is_terminal and not self._quiet
+        columns = (unit, MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+        progress = Progress(*columns, console=self._console, redirect_stdout=False)
+        bar = Bar(progress if live else None, self, unit, total)
+        if not live:
+            yield bar
+            return
+        with progress:
+            yield bar
+
+
+class Bar:
+    def __init__(self, progress: Progress | None, display: Display, unit: str, total: int) -> None:
+        self._progress, self._display, self._unit, self._total = progress, display, unit, total
+        self._done, self._start = 0, time.monotonic()
+        if progress is not None:
+            self._task = progress.add_task("", total=total)
+
+    def note(self, text: str) -> None:
+        if self._progress is not None:
+            self._progress.update(self._task, description=text)
+
+    def advance(self, status: str = "") -> None:
+        self._done += 1
+        # Over the whole run so far: rich's own estimate forgets steps that take over 30 seconds.
+        seconds = (time.monotonic() - self._start) / self._done * (self._total - self._done)
+        text = f"{status}  {timedelta(seconds=round(seconds))} left".strip()
+        if self._progress is None:
+            self._display.say(f"{self._unit} {self._done}/{self._total}  {text}")
+        else:
+            self._progress.update(self._task, completed=self._done, description=text)

@@ -1,0 +1,51 @@
+"""The one training loop, for every objective."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from objectives_core.errors import TrainingError, name_rows
+from objectives_core.settings import TrainSettings
+from objectives_core.training.batches import Split
+from objectives_core.training.engine import Engine
+from objectives_core.training.optimizer import Optimizer
+
+
+def planned_steps(settings: TrainSettings, data: Split) -> int:
+    batches = (settings.epochs or 1) * data.batches_per_epoch(settings.batch_size)
+    # Rounded first, since 0.1 * 30 is a little more than 3.
+    return settings.steps or max(1, math.ceil(round(batches, 6)))
+
+
+def run_steps(
+    engine: Engine,
+    optimizer: Optimizer,
+    data: Split,
+    held_out: Split | None,
+    settings: TrainSettings,
+    on_evaluation: Callable[[], None],
+) -> Iterator[dict[str, float]]:
+    """Train, yielding each step's metrics as it ends."""
+    steps = planned_steps(settings, data)
+    eval_every = settings.eval_every or data.batches_per_epoch(settings.batch_size)
+    draws = data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
+
+    for step, (epoch, places) in zip(range(1, steps + 1), draws, strict=False):
+        start = time.perf_counter()
+        batch = data.table.batch(places, engine.device)
+        try:
+            metrics = engine.accumulate(batch, step)
+            metrics |= optimizer.update(step)
+        except TrainingError as error:
+            rows = name_rows(sorted(batch.index.tolist()))
+            raise TrainingError(
+                f"Stopped before step {step}, whose batch is {rows}. {error} "
+                "Check those rows, or lower --learning-rate."
+            ) from error
+        metrics = {"step": step, "epoch": epoch, **metrics, "seconds": time.perf_counter() - start}
+
+        if held_out is not None and (step % eval_every == 0 or step == steps):
+            on_evaluation()
+            results = engine.evaluate(held_out, settings.batch_size)
+            metrics |= {f"eval_{name}": value for name, value in results.items()}
+        yield metrics

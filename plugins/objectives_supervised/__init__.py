@@ -1,0 +1,9 @@
+"""Objectives that imitate the data."""
+
+from objectives_core import Objective, hookimpl
+from objectives_supervised.sft import SFT
+
+
+@hookimpl
+def objectives() -> list[type[Objective]]:
+    return [SFT]

@@ -1,0 +1,130 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from objectives_core.cli.main import cli
+from objectives_core.models import weights
+from tiny import PAIRS
+
+
+def run(*arguments):
+    return CliRunner().invoke(
+        cli, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def test_help_imports_no_heavy_library():
+    script = (
+        "import sys; from objectives_core.cli.main import cli\n"
+        "for words in (['--help'], ['train', '--help']): cli(words, standalone_mode=False)\n"
+        "print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "--token-budget" in output
+    assert output.endswith("set()\n")
+
+
+def test_list_and_describe():
+    listed = {each["name"]: each for each in json.loads(run("list", "--json").stdout)}
+    assert listed["dpo-hinge"]["schema"] == "Pairs"
+    assert re.search(r"sft +Demonstrations", run("list").stdout)
+    facts = json.loads(run("describe", "dpo-hinge", "--json").stdout)
+    assert facts["models"] == ["policy", "reference"]
+    assert facts["hyperparameters"]["beta"]["default"] == 0.1
+    assert "beta=0.1  float, > 0  Strength" in run("describe", "dpo-hinge").stdout
+    assert "completion or messages" in run("describe", "sft").stdout
+
+
+def test_train_then_eval_through_the_installed_command(model_folder, pairs_file, tmp_path):
+    command = [Path(sys.executable).with_name("objectives"), "train", "dpo-hinge", "--lora"]
+    command += ["--model", model_folder, "--data", pairs_file, "--output", tmp_path / "run"]
+    command += [
+        "--steps",
+        "3",
+        "--learning-rate",
+        "1e-2",
+        "--max-length",
+        "30",
+        "--set",
+        "beta=0.2",
+    ]
+    trained = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert trained.stdout == ""
+    assert "1 of 5 rows cut at the end to --max-length 30 (row 1)" in trained.stderr
+    assert "1 of 5 rows dropped" in trained.stderr
+    assert "layout tree, precision fp32" in trained.stderr
+    assert re.search(r"step 2/3  loss \d\.\d+  0:00:\d\d left", trained.stderr)
+
+    judged = run("eval", "dpo-hinge", "--model", tmp_path / "run", "--data", pairs_file, "--json")
+    assert json.loads(judged.stdout)["loss"] < 1
+
+
+def test_the_start_line_counts_what_sharing_saves(model_folder, tmp_path):
+    data = tmp_path / "one.json"
+    data.write_text(json.dumps([{"prompt": "0123456", "chosen": "ab", "rejected": "cdef"}]))
+    command = ["eval", "dpo-hinge", "--model", model_folder, "--data", data]
+    assert "sharing saves 7 of 20 tokens (35%)" in run(*command).stderr
+    assert "sharing saves 0 of 20" in run(*command, "--layout", "packed").stderr
+
+
+def test_preview_marks_scored_tokens_and_defuses_escapes(model_folder, tmp_path):
+    data = tmp_path / "rows.json"
+    data.write_text(json.dumps([{"prompt": "Q\x1b]0;x\x07:", "completion": " yes"}]))
+    command = ["preview", "sft", "--model", model_folder, "--data", data]
+    assert "Q\\x1b]0;x\\x07:⟦ yes</s>⟧" in run(*command).stdout
+    shown = json.loads(run(*command, "--json").stdout)["rows"][0]["fields"]["completion"]
+    assert shown["tokens"][-2:] == ["Ġyes", "</s>"]
+    assert shown["scored"] == [False] * 8 + [True] * 2
+
+
+def test_a_chat_template_from_a_file(model_folder, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    data = tmp_path / "rows.json"
+    data.write_text(json.dumps([{"prompt": [{"role": "user", "content": "Q"}], "completion": "A"}]))
+    flags = ["--model", model_folder, "--data", data, "--chat-template", tmp_path / "chat.jinja"]
+    assert "Q|⟦A|⟧" in run("preview", "sft", *flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("dpo-hing", "Unknown objective 'dpo-hing'. Did you mean 'dpo-hinge'?"),
+        ("dpo-hinge --set bta=1", "Unknown hyperparameter 'bta'. Did you mean 'beta'?"),
+        ("dpo-hinge --set beta=-1", "beta cannot be '-1': it should be greater than 0"),
+        ("dpo-hinge --set beta", "NAME=VALUE"),
+        ("dpo-hinge --steps 0", "--steps cannot be '0'"),
+        ("dpo-hinge --learning-rate nan", "--learning-rate cannot be 'nan'"),
+        ("dpo-hinge --layout flat", "--layout cannot be 'flat'"),
+        ("dpo-hinge --steps 2 --epochs 1", "Give --steps or --epochs, not both"),
+        ("dpo-hinge --lora-r 4", "--lora-r has no effect without --lora"),
+        ("dpo-hinge --eval-split 0.99", "leaves none of the 5 rows"),
+        ("sft", "no column 'completion'. Expected columns: completion (or messages or"),
+        ("sft", "Found: prompt, chosen, rejected"),
+        ("dpo-hinge --data bad.json", "bad.json, row 2: 'rejected' must be text"),
+        ("dpo-hinge --eval-data bad.json", "bad.json, row 2"),
+        ("dpo-hinge --data gone.jsonl", "gone.jsonl: no such file"),
+        ("dpo-hinge --model ./gone/model", "--model ./gone/model is not a model"),
+        ("dpo-hinge --reference ./gone/model", "--reference ./gone/model is not a model"),
+        ("dpo-hinge --output used", "already holds a run"),
+        ("dpo-hinge --output bad.json/run", "is not a folder"),
+    ],
+)
+def test_bad_input_exits_2_before_any_weights_load(
+    words, message, model_folder, pairs_file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(weights, "load", lambda *_, **__: pytest.fail("weights were loaded"))
+    Path("bad.json").write_text(json.dumps([PAIRS[0], PAIRS[1] | {"rejected": 3}]))
+    Path("used").mkdir()
+    Path("used/metrics.jsonl").write_text("{}\n")
+    defaults = ["--model", model_folder, "--data", pairs_file, "--output", "run"]
+    result = run("train", *defaults, *words.split())
+    assert result.exit_code == 2
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert not Path("run").exists()

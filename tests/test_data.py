@@ -1,0 +1,161 @@
+"""Sources of rows, and what is said about bad ones."""
+
+import csv
+import json
+
+import datasets
+import pytest
+
+import objectives_core as oc
+from objectives_core import Demonstrations, Pairs
+from objectives_core.data.sources import open_rows
+from support import SHARED, marked, needs_shared, read
+from tiny import CHATML, PAIRS, assistant, make_tokenizer, user
+
+# Text that type inference would turn into numbers, dates or nulls.
+TRICKY = [
+    {"prompt": "007", "chosen": "2020-01-01", "rejected": "NA"},
+    {"prompt": "1.50", "chosen": "2021-02-03", "rejected": 'a, "b"\nc'},
+]
+
+
+def write(path, rows):
+    if path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    elif path.suffix == ".jsonl":
+        path.write_text("\n\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    elif path.suffix == ".parquet":
+        datasets.Dataset.from_list(rows).to_parquet(path)
+    else:
+        datasets.Dataset.from_list(rows).save_to_disk(path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet", "saved", None])
+def test_every_source_keeps_text_as_it_is(name, tmp_path):
+    data = write(tmp_path / name, TRICKY) if name else datasets.Dataset.from_list(TRICKY)
+    batch, _ = read(Pairs, data)
+    assert marked(batch.chosen) == ["007[2020-01-01</s>]", "1.50[2021-02-03</s>]"]
+    assert marked(batch.rejected) == ["007[NA</s>]", '1.50[a, "b"\nc</s>]']
+
+
+def test_a_dataset_repository_and_its_splits(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "repository"
+    folder.mkdir()
+    write(folder / "train.parquet", PAIRS[:3])
+    write(folder / "test.parquet", PAIRS[3:])
+    assert len(read(Pairs, folder)[0]) == 3
+    assert len(read(Pairs, f"{folder}:test")[0]) == 2
+    assert open_rows(str(folder), held_out=True).name.endswith(":test")
+    with pytest.raises(oc.UsageError, match="no split 'tset'. Did you mean 'test'"):
+        read(Pairs, f"{folder}:tset")
+
+
+def test_a_hub_name_goes_to_datasets(monkeypatch):
+    hub = {"owner/pairs": datasets.DatasetDict(train=datasets.Dataset.from_list(PAIRS))}
+    monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
+    assert len(read(Pairs, "owner/pairs")[0]) == 5
+    with pytest.raises(oc.UsageError, match="owner/other is not a file, and did not load"):
+        read(Pairs, "owner/other")
+
+
+@pytest.mark.parametrize("name", ["calls.jsonl", "calls.parquet"])
+def test_a_tool_call_shows_only_its_own_keys(name, tmp_path):
+    def row(arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"messages": [user("Q"), {"role": "assistant", "tool_calls": [call]}]}
+
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    tokenizer = make_tokenizer(CHATML.replace("</s>", calls + "</s>"))
+    batch, _ = read(
+        Demonstrations, write(tmp_path / name, [row({"a": 1}), row({"b": 2})]), tokenizer
+    )
+    assert tokenizer.batch_decode(batch.completion.tolist()) == ['{"a": 1}</s>\n', '{"b": 2}</s>\n']
+
+
+def test_column_renames_and_unused_columns():
+    rows = [{"question": "Q", "chosen": "a", "reject": "b", "id": 7}]
+    batch, report = read(Pairs, rows, prompt="question", rejected="reject")
+    assert marked(batch.rejected) == ["Q[b</s>]"]
+    assert report.lines() == ["the data: columns not read: id."]
+    swapped, _ = read(Pairs, PAIRS[2:3], chosen="rejected", rejected="chosen")
+    assert marked(swapped.chosen) == ["2+2=[22</s>]"]
+    with pytest.raises(oc.UsageError, match="no field 'reject'. Did you mean 'rejected'"):
+        read(Pairs, rows, reject="rejected")
+    with pytest.raises(oc.UsageError, match="there is no column 'query'"):
+        read(Pairs, PAIRS, prompt="query")
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"prompt": "Q"}, r"no column 'chosen'. Expected columns: chosen, rejected.*Found: prompt"),
+        (PAIRS[0] | {"chosen": None}, "'chosen' is null"),
+        (PAIRS[0] | {"prompt": None}, "it has no 'prompt', but earlier rows have one"),
+        (PAIRS[0] | {"chosen": 7}, "'chosen' must be text or a list of messages, not 7"),
+        (PAIRS[0] | {"chosen": []}, "'chosen' is an empty list"),
+        (PAIRS[0] | {"chosen": ["a"]}, "message 1 of 'chosen' must have a 'role'"),
+        (PAIRS[0] | {"chosen": [{"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
+        (PAIRS[0] | {"chosen": [{"role": "assistant"}]}, "has no 'content'"),
+        (PAIRS[0] | {"chosen": "\ud83d"}, "surrogate"),
+        (
+            {"prompt": [user("Q")], "chosen": [user("R")], "rejected": "a"},
+            "'chosen' has no assistant",
+        ),
+        (
+            {"prompt": "P", "chosen": [user("Q"), assistant("A")], "rejected": "b"},
+            "the prompt is not in them",
+        ),
+        ("text", "a row must be an object"),
+    ],
+)
+def test_a_bad_row_is_named(bad, message, tmp_path):
+    path = write(tmp_path / "rows.jsonl", [*PAIRS[:2], bad])
+    with pytest.raises(oc.UsageError, match=rf"rows.jsonl, row 3 \(line 5\): .*{message}"):
+        read(Pairs, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "ab"}\n{"text": \n', "a.jsonl, line 2: not valid JSON"),
+        ("a.json", b'[\n{"text": "ab"},\n{oops}]', "a.json, line 3: not valid JSON"),
+        ("a.jsonl", b'{"text": "caf\xe9"}', "not UTF-8"),
+        ("a.jsonl", b"", "has no rows"),
+        ("a.csv", b"text\nab\nc,d\n", "line 3: 2 cells under a header of 1"),
+        ("a.csv", b'text\n"ab\n', "line 2: unexpected end of data"),
+        ("a.csv", b"text,text\nab,cd\n", "names 'text' twice"),
+        ("a.parquet", b"not parquet", "cannot be read"),
+        ("a.xlsx", b"", "cannot tell the format"),
+    ],
+)
+def test_a_bad_file_is_explained(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(oc.UsageError, match=message):
+        read(Demonstrations, tmp_path / name)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "schema", "rows", "renames"),
+    [
+        ("dpo_en_demo.json", Pairs, 300, {}),
+        ("hh_helpful_train.jsonl", Pairs, 500, {}),
+        ("qa_pairs.jsonl", Pairs, 248, {}),
+        ("rwkv_preferences.csv", Pairs, 31, {"rejected": "reject"}),
+        ("c4_demo.jsonl", Demonstrations, 300, {}),
+        ("glaive_toolcall_en_demo.json", Demonstrations, 300, {}),
+        ("drone_training.jsonl", Demonstrations, 103, {}),
+        ("toy_chat_fine_tuning.jsonl", Demonstrations, 5, {}),
+        ("gsm8k_test.jsonl", Demonstrations, 300, {"prompt": "question", "completion": "answer"}),
+    ],
+)
+def test_real_files_keep_every_row(name, schema, rows, renames):
+    _, report = read(schema, SHARED / "data" / name, max_length=10**6, **renames)
+    assert report.counts() == {"read": rows, "kept": rows, "cut": 0, "dropped": 0}

@@ -1,0 +1,144 @@
+"""Each family is right on rows longer than its window: on the fast path, or by fallback."""
+
+import copy
+
+import pytest
+import torch
+
+import objectives_core as oc
+import plain
+from objectives_core.models import attention, selfcheck
+from objectives_core.models.layout import Layout
+from support import assert_close, assert_matches, start
+from tiny import COMPLETIONS, PAIRS, make_model, nudged
+
+WINDOW = {"sliding_window": 4}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "gemma2": (
+        "tree",
+        WINDOW | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.5},
+    ),
+    "gemma3_text": ("tree", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "mistral": ("tree", WINDOW),
+    "granite": ("tree", {"logits_scaling": 0.3, "attention_multiplier": 0.5}),
+    "cohere": ("tree", {"logit_scale": 3.0}),
+    "gpt2": ("tree", {}),
+    "opt": ("tree", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1}),
+    "phi": ("tree", {}),
+    "qwen2": ("tree", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("tree", {}),
+    "mixtral": ("tree", WINDOW | EXPERTS),
+    "bloom": ("plain", {}),
+    "mamba": ("plain", {"state_size": 4}),
+    "falcon": ("plain", {}),
+    "gpt_oss": ("plain", WINDOW | EXPERTS),
+    "lfm2": ("plain", {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("budget", [30, 9999])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_equals_its_own_forward(family, budget, lora, tokenizer, capsys):
+    layout, changes = FAMILIES[family]
+    reference = make_model(family, **changes)
+    engine, batch = start(
+        "dpo-sigmoid", copy.deepcopy(reference), PAIRS, token_budget=budget, lora=lora
+    )
+    nudged(engine.policy.module)
+    assert_matches(
+        engine, batch, lambda policy: plain.loss("dpo-sigmoid", policy, reference, tokenizer, PAIRS)
+    )
+    assert engine.policy.runner.plan.layout == layout
+    assert engine.policy.runner.plan.squash is not None
+    assert ("not tree or packed, as " in capsys.readouterr().err) == (layout == "plain")
+
+
+@pytest.mark.parametrize("layout", ["tree", "packed", "plain"])
+def test_a_window_longer_than_the_probe(layout, tokenizer):
+    engine, batch = start(
+        "sft", make_model("mistral", sliding_window=20), COMPLETIONS, layout=layout
+    )
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+    assert engine.policy.runner.plan.layout == layout
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": 24,
+            "short_factor": [1.0] * 4,
+            "long_factor": [5.0] * 4,
+            "factor": 4.0,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_that_depends_on_length(rope, tokenizer):
+    def fresh():
+        parameters = rope | {"rope_theta": 100.0}
+        return make_model(rope_parameters=parameters, max_position_embeddings=24)
+
+    engine, batch = start("sft", fresh(), COMPLETIONS[::-1], max_length=100)
+    found = engine.policy.logprobs(batch.completion)
+    for values, row in zip(found, COMPLETIONS[::-1], strict=True):
+        expected = plain.logprobs(fresh(), tokenizer, row["prompt"], row["completion"])
+        assert_close(values[: len(expected)].detach(), expected)
+
+
+def test_a_leak_too_small_to_see_in_the_values_is_caught(capsys):
+    model = make_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
+    engine, _ = start("sft", model, COMPLETIONS)
+    assert engine.policy.runner.plan.layout is Layout.PLAIN
+    assert "state crosses from one sequence into the next" in capsys.readouterr().err
+
+
+def test_wrong_values_on_the_tree_step_down_to_packed(monkeypatch, tokenizer, capsys):
+    right = attention._MaskRule.additive
+    monkeypatch.setattr(
+        attention._MaskRule, "additive", lambda *args: right(*args) + torch.arange(args[2]) / 10
+    )
+    engine, batch = start("sft", make_model(), COMPLETIONS)
+    assert engine.policy.runner.plan.layout is Layout.PACKED
+    assert "not tree, as log-probs differ" in capsys.readouterr().err
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+def test_wrong_gradients_alone_step_down(monkeypatch):
+    right = attention.SegmentIndex.keys_by_segment
+    monkeypatch.setattr(
+        attention.SegmentIndex, "keys_by_segment", lambda self, states: right(self, states.detach())
+    )
+    verdict = selfcheck.choose_plan(make_model(), "tiny", Layout.TREE)
+    assert verdict.plan.layout is Layout.PLAIN
+    assert "gradients differ" in verdict.reasons[0]
+
+
+def test_a_model_that_padding_disturbs_runs_one_sequence_at_a_time(tokenizer):
+    model = make_model()
+    model.model.norm.register_forward_hook(lambda _, __, out: out * (1 + out.shape[1] / 50))
+    engine, batch = start("sft", model, COMPLETIONS)
+    assert engine.policy.runner.plan.layout is Layout.SINGLE
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+def test_an_unknown_change_to_the_logits_is_left_to_the_model(tokenizer):
+    model = make_model()
+
+    def bend(_, __, output):
+        output.logits = output.logits + output.logits.sin()
+
+    model.register_forward_hook(bend)
+    engine, batch = start("sft", model, COMPLETIONS)
+    assert engine.policy.runner.plan.squash is None
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(oc.UsageError, match="lets tokens see later ones"):
+        start("sft", make_model("bert"), COMPLETIONS)

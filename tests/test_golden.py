@@ -1,0 +1,75 @@
+"""Real models: TRL's own values, and a pretrained model against its own forward."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import objectives_core as oc
+import plain
+from support import SHARED, assert_close, assert_matches, needs_shared, read, start
+from tiny import PAIRS
+
+pytestmark = pytest.mark.real_model
+GOLDEN = SHARED / "golden"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cases():
+    """Those whose objective and hyperparameters are installed."""
+    every = json.loads((GOLDEN / "cases.json").read_text()) if SHARED.is_dir() else []
+    return [
+        pytest.param(case, id=f"{case['objective']}-{case['set']}")
+        for case in every
+        if case["objective"] in oc.names()
+        and case["set"].keys() <= type(oc.get(case["objective"])).model_fields.keys()
+    ]
+
+
+@cache
+def pretrained(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@needs_shared
+def test_every_built_in_objective_has_a_case():
+    assert {"sft", "dpo-sigmoid", "dpo-hinge"} <= {case.values[0]["objective"] for case in cases()}
+
+
+@needs_shared
+@pytest.mark.parametrize("case", cases())
+def test_losses_equal_trl(case):
+    models = {role: pretrained(case[role]) for role in ("model", "reference") if role in case}
+    found = oc.evaluate(
+        case["objective"], set=case["set"], data=GOLDEN / case["data"], precision="fp32", **models
+    )
+    for name, expected in {"loss": case["loss"], **case.get("metrics", {})}.items():
+        print(name, found[name], expected)
+        assert_close(found[name], expected, 1e-3, name)
+
+
+@needs_shared
+def test_tokens_equal_trl():
+    batch, _ = read(oc.Pairs, GOLDEN / "pairs.jsonl", AutoTokenizer.from_pretrained(SMOL))
+    expected = json.loads((GOLDEN / "tokens.json").read_text())
+    for name in ("prompt", "chosen", "rejected"):
+        assert getattr(batch, name).tolist() == [row[name] for row in expected]
+
+
+def test_a_pretrained_model_takes_the_fast_path_and_equals_its_own_forward():
+    tokenizer, rows = AutoTokenizer.from_pretrained(SMOL), PAIRS[:2]
+    engine, batch = start("dpo-sigmoid", pretrained(SMOL), rows, tokenizer=tokenizer, lora=True)
+    with torch.no_grad():
+        for name, parameter in engine.policy.module.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.01, generator=torch.Generator().manual_seed(0))
+    assert engine.policy.runner.plan.layout == "tree"
+    assert engine.policy.runner.plan.squash is not None
+    assert_matches(
+        engine,
+        batch,
+        lambda policy: plain.loss("dpo-sigmoid", policy, pretrained(SMOL), tokenizer, rows),
+        tolerance=1e-4,
+    )

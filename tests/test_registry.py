@@ -1,0 +1,102 @@
+import shutil
+
+import pytest
+
+import objectives_core as oc
+import plain
+from objectives_core import registry
+from support import ROOT, assert_matches, start
+from tiny import PAIRS, make_model, nudged
+
+EXAMPLE = ROOT / "examples" / "my_hinge.py"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay a module and its distribution's metadata on the path, as pip would."""
+
+    def lay(module, source):
+        (tmp_path / f"{module}.py").write_text(source)
+        info = tmp_path / f"{module}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[objectives_core]\n{module} = {module}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        registry.catalogue.cache_clear()
+
+    yield lay
+    shutil.rmtree(tmp_path)
+    registry.catalogue.cache_clear()
+
+
+def test_built_ins_come_through_entry_points():
+    assert {"sft", "dpo-sigmoid", "dpo-hinge"} <= set(oc.names())
+    assert registry.find("sft").distribution == "objectives-core"
+
+
+def test_the_example_plugin_works_as_it_stands(install, tokenizer):
+    assert "my-hinge" not in oc.names()
+    install("my_hinge", EXAMPLE.read_text())
+    engine, batch = start(oc.get("my-hinge", beta=0.3), make_model(), PAIRS, token_budget=60)
+    nudged(engine.policy.module)
+    metrics = assert_matches(
+        engine, batch, lambda m: plain.loss("dpo-hinge", m, make_model(), tokenizer, PAIRS, 0.3)
+    )
+    assert 0 < metrics["accuracy"] < 1
+
+
+@pytest.mark.parametrize(
+    ("module", "old", "new", "reason"),
+    [
+        ("no_import", "import torch", "import not_there", "No module named 'not_there'"),
+        ("no_schema", "schema = Pairs", "", "needs a schema class"),
+        ("no_name", 'name = "my-hinge"', "", "needs a name"),
+        ("no_loss", "def loss", "def los", "needs a method `loss"),
+        ("no_hook", "@hookimpl", "", "no `@hookimpl def objectives"),
+        ("instance", "[MyHinge]", "[MyHinge()]", "not a subclass"),
+    ],
+)
+def test_a_broken_plugin_is_named_and_the_rest_work(install, module, old, new, reason):
+    install(module, EXAMPLE.read_text().replace(old, new))
+    assert oc.get("sft").name == "sft"
+    with pytest.raises(oc.UsageError, match=f"{module} 1.2 did not load: .*{reason}"):
+        oc.get("my-hinge")
+
+
+def test_neither_of_two_plugins_with_one_name_wins(install):
+    install("rival", EXAMPLE.read_text().replace("my-hinge", "dpo-hinge"))
+    with pytest.raises(oc.UsageError) as caught:
+        oc.get("dpo-hinge")
+    assert "rival (" in str(caught.value)
+    assert "objectives-core (" in str(caught.value)
+
+
+def test_hyperparameters_are_validated_by_get():
+    assert oc.get("dpo-hinge", beta="0.2").beta == 0.2
+    for value in (0, "nan", "much"):
+        with pytest.raises(oc.UsageError, match="beta cannot be"):
+            oc.get("dpo-hinge", beta=value)
+
+
+def test_set_changes_a_copy_of_an_instance():
+    given = oc.get("dpo-hinge", beta=0.2)
+    assert registry.resolve(given, {}) is given
+    assert (registry.resolve(given, {"beta": 0.5}).beta, given.beta) == (0.5, 0.2)
+
+
+def test_a_schema_that_rows_cannot_fill_is_refused():
+    class Untyped(oc.Pairs):
+        margin: float
+
+    class Wrapped(oc.Pairs):
+        margin: oc.Number | None = None
+
+    for broken, reason in ((Untyped, "not read from the data"), (Wrapped, "cannot be wrapped")):
+        mine = type("Mine", (type(oc.get("dpo-hinge")),), {"__module__": "m", "schema": broken})
+        with pytest.raises(oc.UsageError, match=reason):
+            registry.resolve(mine, {})
+
+
+def test_every_exported_name_resolves():
+    assert sorted(name for names in oc._HOMES.values() for name in names) == sorted(oc.__all__)
+    assert all(getattr(oc, name) is not None for name in oc.__all__)

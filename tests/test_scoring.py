@@ -1,0 +1,212 @@
+"""Which tokens are scored, for each form of row and kind of chat template."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import objectives_core as oc
+from objectives_core import Demonstrations, Pairs
+from objectives_core.data.report import Remark
+from support import marked, read
+from tiny import CHATML, assistant, make_tokenizer, user
+
+ASKED = "<im>user\nQ</s>\n<im>assistant\n"
+TWO_EXCHANGES = [user("Q"), assistant("A"), user("R"), assistant("B")]
+
+
+def pair(row, tokenizer=None, **options):
+    batch, _ = read(Pairs, [row], tokenizer, **options)
+    return marked(batch.chosen) + marked(batch.rejected)
+
+
+def one(row, tokenizer=None):
+    return marked(read(Demonstrations, [row], tokenizer)[0].completion)[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("Q")], "chosen": [assistant("A")], "rejected": [assistant("B")]},
+        {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]},
+        {
+            "prompt": "Q",
+            "chosen": [user("Q"), assistant("A")],
+            "rejected": [user("Q"), assistant("B")],
+        },
+        {"prompt": "Q", "chosen": [assistant("A")], "rejected": [assistant("B")]},
+        {"prompt": [user("Q")], "chosen": "A", "rejected": "B"},
+        {
+            "conversations": [{"from": "human", "value": "Q"}],
+            "chosen": {"from": "gpt", "value": "A"},
+            "rejected": {"from": "gpt", "value": "B"},
+        },
+    ],
+    ids=["explicit", "implicit", "prompt-copied", "text-prompt", "text-replies", "sharegpt"],
+)
+def test_forms_of_a_conversational_pair(row):
+    assert pair(row) == [f"{ASKED}[A</s>\n]", f"{ASKED}[B</s>\n]"]
+
+
+def test_earlier_turns_of_a_pair_are_prompt():
+    row = {"chosen": TWO_EXCHANGES, "rejected": [*TWO_EXCHANGES[:3], assistant("C")]}
+    assert pair(row)[1] == f"{ASKED}A</s>\n<im>user\nR</s>\n<im>assistant\n[C</s>\n]"
+
+
+def test_a_pair_that_parts_at_a_user_turn_scores_no_user_text():
+    row = {"chosen": [user("Q"), assistant("A")], "rejected": [user("R"), assistant("A")]}
+    assert pair(row) == [f"{ASKED}[A</s>\n]", ASKED.replace("Q", "R") + "[A</s>\n]"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "Hello"}, "H[ello</s>]"),
+        ({"prompt": "Q:", "completion": " A"}, "Q:[ A</s>]"),
+        ({"prompt": "Q:", "completion": " A</s>"}, "Q:[ A</s>]"),
+        ({"prompt": "Q</s>", "completion": ""}, "Q</s>[</s>]"),
+        ({"prompt": [user("Q")], "completion": [assistant("A")]}, f"{ASKED}[A</s>\n]"),
+        ({"prompt": "Q", "messages": [user("Q"), assistant("A")]}, f"{ASKED}[A</s>\n]"),
+        (
+            {"messages": [*TWO_EXCHANGES, user("S")]},
+            f"{ASKED}[A</s>\n]<im>user\nR</s>\n<im>assistant\n[B</s>\n]<im>user\nS</s>\n",
+        ),
+        (
+            {
+                "system": "Be brief.",
+                "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}],
+            },
+            f"<im>system\nBe brief.</s>\n{ASKED}[A</s>\n]",
+        ),
+    ],
+)
+def test_forms_of_a_demonstration(row, expected):
+    assert one(row) == expected
+
+
+def test_a_lone_completion_field_scores_the_last_turn_only():
+    class Labelled(oc.Schema):
+        prompt: oc.Prompt
+        completion: oc.Completion = oc.column("messages")
+        label: oc.Flag
+        topic: oc.Text
+
+    batch, _ = read(Labelled, [{"messages": TWO_EXCHANGES, "label": "TRUE", "topic": "007"}])
+    context = f"{ASKED}A</s>\n<im>user\nR</s>\n<im>assistant\n"
+    assert marked(batch.completion) == [f"{context}[B</s>\n]"]
+    assert marked(batch.prompt) == [f"[{context}]"]
+    assert (batch.label.tolist(), batch.topic) == ([True], ["007"])
+
+
+def test_a_token_merged_across_the_boundary_is_scored_for_both():
+    row = {"prompt": "Answer: ", "chosen": "yes", "rejected": "no"}
+    assert pair(row) == ["Answer:[ yes</s>]", "Answer:[ no</s>]"]
+    assert read(Pairs, [row])[0].chosen.lengths.tolist() == [2]
+
+
+def test_implicit_prompts_in_text():
+    rows = [
+        {"chosen": "No", "rejected": "No way"},
+        {"chosen": "A ", "rejected": "B"},
+        {"chosen": "Same", "rejected": "Same"},
+    ]
+    batch, report = read(Pairs, rows)
+    assert marked(batch.chosen) == ["No[</s>]", "<s>[A </s>]", "Same[</s>]"]
+    assert marked(batch.rejected) == ["No[ way</s>]", "<s>[B</s>]", "Same[</s>]"]
+    assert (report.remarks[Remark.EMPTY_PROMPT], report.remarks[Remark.IDENTICAL]) == ([1], [2])
+    assert "nothing to compare (row 3)" in report.lines()[0]
+
+
+def test_there_is_one_bos():
+    tokenizer = make_tokenizer("{{ bos_token }}" + CHATML, adds_bos=True)
+    assert one({"messages": TWO_EXCHANGES[:2]}, tokenizer) == f"<s>{ASKED}[A</s>\n]"
+    assert one({"text": "Hi"}, tokenizer) == one({"text": "<s>Hi"}, tokenizer) == "<s>[Hi</s>]"
+
+
+STRIPS_EARLIER_THOUGHT = CHATML.replace(
+    "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</t>')[-1] }}"
+)
+OPENS_A_THOUGHT = CHATML.replace("assistant\n{% endif %}", "assistant\n<t>{% endif %}")
+MOVES_THE_SYSTEM_TURN = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}<im>"
+    "{% if loop.last %}{{ messages[0].content }} {% endif %}{{ m.content }}<im>"
+    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+
+
+def test_a_template_that_strips_earlier_thinking():
+    turns = [user("Q"), assistant("<t>hm</t>A"), user("R"), assistant("<t>so</t>B")]
+    assert one({"messages": turns}, make_tokenizer(STRIPS_EARLIER_THOUGHT)) == (
+        f"{ASKED}[A</s>\n]<im>user\nR</s>\n<im>assistant\n[<t>so</t>B</s>\n]"
+    )
+
+
+def test_a_generation_prompt_that_opens_a_thought():
+    row = {"prompt": [user("Q")], "chosen": "<t>hm</t>A", "rejected": "B"}
+    assert pair(row, make_tokenizer(OPENS_A_THOUGHT)) == [
+        f"{ASKED}[<t>hm</t>A</s>\n]",
+        f"{ASKED}[B</s>\n]",
+    ]
+
+
+def test_a_template_that_rewrites_the_prompt_scores_none_of_it():
+    turns = [{"role": "system", "content": "S"}, *TWO_EXCHANGES]
+    found = one({"messages": turns}, make_tokenizer(MOVES_THE_SYSTEM_TURN))
+    assert found == "<im>Q<im>[A</s>]<im>R<im>[B</s>]"
+
+
+def test_a_template_that_hides_the_reply_is_refused():
+    tokenizer = make_tokenizer("{{ messages[0].content }}")
+    with pytest.raises(oc.UsageError, match="cannot tell where the chat template puts message 2"):
+        one({"messages": TWO_EXCHANGES[:2]}, tokenizer)
+
+
+def test_a_tokenizer_without_a_template_is_explained():
+    with pytest.raises(oc.UsageError, match=r"no chat template.*--chat-template"):
+        one({"messages": TWO_EXCHANGES}, make_tokenizer(None))
+
+
+def test_tools_survive_a_template_that_has_none():
+    row = {
+        "tools": '[{"name": "f"}]',
+        "conversations": [
+            {"from": "human", "value": "Q"},
+            {"from": "function_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+            {"from": "observation", "value": "2"},
+        ],
+    }
+    batch, report = read(Demonstrations, [row])
+    assert marked(batch.completion) == [
+        f'<im>system\nTools: [{{"name": "f"}}]</s>\n{ASKED}'
+        '[{"name": "f", "arguments": {"x": 1}}</s>\n]<im>tool\n2</s>\n'
+    ]
+    assert report.remarks[Remark.TOOLS_AS_TEXT] == [0]
+
+
+words = st.text("ab yes\n", max_size=6)
+
+
+@pytest.mark.parametrize("template", [CHATML, STRIPS_EARLIER_THOUGHT, OPENS_A_THOUGHT])
+@given(st.lists(st.tuples(words, words), min_size=1, max_size=3))
+def test_just_the_assistant_turns_are_scored(template, exchanges):
+    tokenizer = make_tokenizer(template)
+    turns = [turn for asked, reply in exchanges for turn in (user(asked), assistant(reply))]
+    field = read(Demonstrations, [{"messages": turns}], tokenizer)[0].completion
+    assert tokenizer.decode(field.tolist()[0]) == "".join(f"{r}</s>\n" for _, r in exchanges)
+    whole = tokenizer.apply_chat_template(turns, tokenize=False)
+    assert tokenizer.decode(field.tolist(context=True)[0]) == whole
+
+
+def test_max_length_cuts_ends_drops_long_prompts_and_counts_both():
+    rows = [
+        {"prompt": "0123456789", "chosen": "a", "rejected": "b"},
+        {"prompt": "Q:", "chosen": "a", "rejected": "b" * 19},
+        {"prompt": "01234567", "chosen": "a", "rejected": "b"},
+        {"prompt": "Q:", "chosen": "aaaaa", "rejected": "b"},
+    ]
+    batch, report = read(Pairs, rows, max_length=8)
+    assert batch.index.tolist() == [1, 3]
+    assert marked(batch.chosen) == ["Q:[a</s>]", "Q:[aaaaa</s>]"]
+    assert marked(batch.rejected) == ["Q:[bbbbbb]", "Q:[b</s>]"]
+    assert report.counts() == {"read": 4, "kept": 2, "cut": 1, "dropped": 2}
+    with pytest.raises(oc.UsageError, match=r"no rows to use.*--max-length 2"):
+        read(Pairs, rows, max_length=2)
