@@ -287,7 +287,7 @@ def test_roles_must_match_what_the_objective_asks_for():
     def loss(self, batch, policy, teacher):
         raise AssertionError("not reached")
 
-    with pytest.raises(oc.UsageError, match="needs a teacher. Pass --teacher MODEL"):
+    with pytest.raises(oc.UsageError, match=r"needs a teacher. Pass --teacher MODEL"):
         start(objective(loss), make_model(), PAIRS)
     with pytest.raises(oc.UsageError, match="sft has no use for --reference"):
         start("sft", make_model(), COMPLETIONS, reference=make_model())

@@ -53,7 +53,7 @@ def test_a_dataset_repository_and_its_splits(tmp_path, monkeypatch):
     assert len(read(Pairs, folder)[0]) == 3
     assert len(read(Pairs, f"{folder}:test")[0]) == 2
     assert open_rows(str(folder), held_out=True).name.endswith(":test")
-    with pytest.raises(oc.UsageError, match="no split 'tset'. Did you mean 'test'"):
+    with pytest.raises(oc.UsageError, match=r"no split 'tset'. Did you mean 'test'"):
         read(Pairs, f"{folder}:tset")
 
 
@@ -86,7 +86,7 @@ def test_column_renames_and_unused_columns():
     assert report.lines() == ["the data: columns not read: id."]
     swapped, _ = read(Pairs, PAIRS[2:3], chosen="rejected", rejected="chosen")
     assert marked(swapped.chosen) == ["2+2=[22</s>]"]
-    with pytest.raises(oc.UsageError, match="no field 'reject'. Did you mean 'rejected'"):
+    with pytest.raises(oc.UsageError, match=r"no field 'reject'. Did you mean 'rejected'"):
         read(Pairs, rows, reject="rejected")
     with pytest.raises(oc.UsageError, match="there is no column 'query'"):
         read(Pairs, PAIRS, prompt="query")

@@ -23,6 +23,7 @@ class Encoded:
     sequence: TokenSequence
     prompt_text: str
     """All that comes before the first scored character."""
+    prompt_turns: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Encoder:
         for start, end in spans:
             scored[self._token_at(whole, start, ids) : self._token_at(whole, end, ids)] = True
         sequence = TokenSequence.of(ids, np.flatnonzero(scored))
-        return Encoded(sequence, whole[: spans[0][0]] if spans else whole)
+        return (
+            Encoded(sequence, whole[: spans[0][0]], turns[0]) if turns else Encoded(sequence, whole)
+        )
 
     def _span(
         self, conversation: Conversation, turn: int, whole: str, options: ChatOptions

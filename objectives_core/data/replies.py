@@ -47,8 +47,9 @@ def encode_row(
         boundary = min(shared, *(len(sequence.ids) - 1 for sequence in sequences))
         sequences = [TokenSequence(s.ids, np.arange(boundary, len(s.ids))) for s in sequences]
     boundary = min(shared, *(int(sequence.scored[0]) for sequence in sequences))
-    if len({each.prompt_text for each in encoded}) == 1:
-        # One reply may merge with the prompt's last token; all are scored from the same place.
+    if _share_a_prompt(encoded):
+        # One reply may merge with the prompt's last token, or skip a tag that the generation
+        # prompt opens. All are scored from the same place.
         sequences = [
             TokenSequence(s.ids, np.concatenate([np.arange(boundary, s.scored[0]), s.scored]))
             for s in sequences
@@ -65,6 +66,15 @@ def encode_row(
             start = encoder.start_token()
             sequences = [TokenSequence(np.insert(s.ids, 0, start), s.scored + 1) for s in sequences]
     return _as_prompt(sequences[0].ids[:boundary]), sequences
+
+
+def _share_a_prompt(encoded: list[Encoded]) -> bool:
+    shortest = min(encoded, key=lambda each: len(each.prompt_text))
+    return all(
+        each.prompt_turns == shortest.prompt_turns
+        and each.prompt_text.startswith(shortest.prompt_text)
+        for each in encoded
+    )
 
 
 def _as_prompt(ids: Any) -> TokenSequence:

@@ -1,0 +1,37 @@
+"""Run the job with this project. The options override its defaults."""
+
+import tempfile
+
+from job import read_request, write_result
+
+import objectives_core as oc
+
+
+def main() -> None:
+    job, options = read_request()
+    with tempfile.TemporaryDirectory() as output:
+        run = oc.train(
+            oc.get("dpo-sigmoid", beta=job.beta),
+            model=job.model,
+            data=job.rows(),
+            output=output,
+            device="cpu",
+            precision="fp32",
+            max_length=job.max_length,
+            steps=job.steps,
+            batch_size=job.batch_size,
+            learning_rate=job.learning_rate,
+            schedule="constant",
+            warmup_steps=0,
+            shuffle=False,
+            seed=job.seed,
+            lora=True,
+            lora_r=job.lora_r,
+            lora_alpha=job.lora_alpha,
+            **options,
+        )
+    write_result([step["seconds"] for step in run.metrics], [step["loss"] for step in run.metrics])
+
+
+if __name__ == "__main__":
+    main()
