@@ -2,9 +2,8 @@
 
 import tempfile
 
-from job import read_request, write_result
-
 import objectives_core as oc
+from job import read_request, write_result
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from trl import DPOConfig, DPOTrainer
 from job import read_request, write_result
 
 
-class StepTimer(TrainerCallback):
+class StepTimer(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.seconds: list[float] = []
         self._start = 0.0

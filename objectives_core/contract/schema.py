@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-from functools import cache
 from typing import Annotated, Any, Self, dataclass_transform, get_origin, get_type_hints
 
 from torch import Tensor
@@ -75,7 +74,6 @@ class DataField:
     default: float | bool | str | None
 
 
-@cache
 def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
     """The fields to read from each row. Refuses a schema that rows cannot fill."""
     hints = get_type_hints(schema, include_extras=True)
@@ -88,7 +86,7 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
         has_default = plain_default or field.default_factory is not dataclasses.MISSING
         where = f"{schema.__name__}.{field.name}"
         if kind is not None:
-            default = field.default if plain_default else field.metadata.get("default")
+            default: Any = field.default if plain_default else field.metadata.get("default")
             if default is not None and kind in TOKEN_KINDS:
                 raise UsageError(f"{where}: only a Number, Flag or Text can have a default.")
             found.append(DataField(field.name, kind, field.metadata.get("aliases", ()), default))

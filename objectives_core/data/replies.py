@@ -34,7 +34,7 @@ def encode_row(
     else:
         if row.get("system") or row.get("tools"):
             remark(Remark.CHAT_COLUMNS_UNUSED)
-        encoded = [encoder.text(prompt or "", text) for text in texts or [None]]
+        encoded = [encoder.text(prompt or "", text) for text in texts or (None,)]
     sequences = [each.sequence for each in encoded]
     if not replies:
         return _as_prompt(sequences[0].ids), []

@@ -40,7 +40,7 @@ class SegmentIndex:
     def keys_by_segment(self, states: Tensor) -> tuple[Tensor, ...]:
         # One gather and one split: slicing per segment would zero-fill a whole gradient each time.
         along_paths = states if self.gather is None else states.index_select(2, self.gather)
-        return along_paths.split(self.keys, dim=2)
+        return along_paths.split_with_sizes(self.keys, dim=2)
 
 
 class _MaskRule:

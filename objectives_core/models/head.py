@@ -53,7 +53,7 @@ def head_logprobs(
 ) -> Tensor:
     """`[tokens]`, float32. Matrix products run in `dtype` and the softmax in float32."""
     arguments = (hidden, head.weight, head.bias, targets, squash, dtype, torch.is_grad_enabled())
-    logprobs: Tensor = _ChunkedLogprobs.apply(*arguments)
+    logprobs: Tensor = _ChunkedLogprobs.apply(*arguments)  # type: ignore[no-untyped-call]
     return logprobs
 
 

@@ -57,7 +57,7 @@ class _Probe:
         def words(count: int) -> list[int]:
             return list(self._first + rng.integers(self.BYSTANDER_IDS, self._count, count))
 
-        bystanders = list(self._first + np.arange(self.BYSTANDER_IDS))
+        bystanders = list(range(self._first, self._first + self.BYSTANDER_IDS))
         prefix, ending = words(5), bystanders[:1]
         self.sequences = [
             TokenSequence.of(bystanders * 2, range(1, 8)),
