@@ -101,8 +101,10 @@ class TrainSettings(EvalSettings):
     output: Annotated[str, BeforeValidator(_as_text)] = Field(
         min_length=1, description="A new folder for the model and its metrics."
     )
-    steps: int | None = Field(None, ge=1, description="Optimizer updates to make.")
-    epochs: float | None = Field(None, gt=0, description="Passes over the data. Default: 1.")
+    steps: int | None = Field(None, ge=1, le=10**8, description="Optimizer updates to make.")
+    epochs: float | None = Field(
+        None, gt=0, le=10**4, description="Passes over the data. Default: 1."
+    )
     shuffle: bool = Field(True, description="Draw rows in a new random order each epoch.")
     learning_rate: float | None = Field(
         None, ge=0, description="AdamW's peak rate. Default: 1e-4 with LoRA, else 1e-5."

@@ -26,7 +26,7 @@ def start(objective, model, data, **options):
     """An engine as `train` would build it, and all of `data` as one batch."""
     options = {"precision": "fp32", "device": "cpu", "tokenizer": make_tokenizer()} | options
     settings = TrainSettings.of(model=model, data=data, output="unused", **options)
-    inputs = Inputs.find(objective, settings)
+    inputs = Inputs.find(objective, settings, Display())
     table = inputs.read(data, Display())
     engine = assemble(inputs, settings, choose_device(settings.device), Display())
     return engine, table.batch(range(len(table)), engine.device)

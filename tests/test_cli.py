@@ -62,6 +62,7 @@ def test_train_then_eval_through_the_installed_command(model_folder, pairs_file,
 
     judged = run("eval", "dpo-hinge", "--model", tmp_path / "run", "--data", pairs_file, "--json")
     assert json.loads(judged.stdout)["loss"] < 1
+    assert "beta=0.1; the run was trained with 0.2" in judged.stderr
 
 
 def test_the_start_line_counts_what_sharing_saves(model_folder, tmp_path):
@@ -108,8 +109,13 @@ def test_a_chat_template_from_a_file(model_folder, tmp_path):
         ("dpo-hinge --data bad.json", "bad.json, row 2: 'rejected' must be text"),
         ("dpo-hinge --eval-data bad.json", "bad.json, row 2"),
         ("dpo-hinge --data gone.jsonl", "gone.jsonl: no such file"),
-        ("dpo-hinge --model ./gone/model", "--model ./gone/model is not a model"),
-        ("dpo-hinge --reference ./gone/model", "--reference ./gone/model is not a model"),
+        ("dpo-hinge --model ./gone/model", "--model ./gone/model: no such path"),
+        ("dpo-hinge --reference used", "--reference used is not a model"),
+        ("dpo-hinge --chat-template gone.jinja", "gone.jinja: no such path"),
+        ("dpo-hinge --data ~nobody-here/a.json", "no such file"),
+        (f"dpo-hinge --data {'a' * 300}.json", "no such file"),
+        ("dpo-hinge --epochs 1e308", "--epochs cannot be"),
+        ("dpo-hinge --steps 2 --warmup-steps 2", "--warmup-steps 2 leaves none of the run's 2"),
         ("dpo-hinge --output used", "already holds a run"),
         ("dpo-hinge --output bad.json/run", "is not a folder"),
     ],

@@ -26,10 +26,9 @@ def summed(self, batch, policy):
     chosen, rejected = policy.logprobs(batch.chosen, batch.rejected)
     terms = [
         Loss.per_row(rejected.sum(-1), length=batch.chosen.lengths) * 0.01,
-        0.2 * Loss.per_token(-chosen, batch.chosen, logprob=chosen, total=chosen.sum(-1)),
-        Loss.per_token(rejected + 1, batch.rejected),
+        -0.2 * Loss.per_token(chosen, batch.chosen, logprob=chosen, total=chosen.sum(-1)),
     ]
-    return sum(terms)
+    return sum(terms) - Loss.per_token(-rejected - 1, batch.rejected)
 
 
 def plain_summed(model, tokenizer):
@@ -275,6 +274,11 @@ def test_a_loss_that_breaks_the_contract_is_explained(body, message):
     [
         (lambda self, batch: None, "must return a batch"),
         (lambda self, batch: batch.replace(chosen=batch.chosen[:2]), "but 2 in `chosen`"),
+        (lambda self, batch: batch.replace(prompt=(batch.index,)), "a tuple, which is not split"),
+        (
+            lambda self, batch: batch.replace(prompt={"a": batch.index}),
+            "a dict, which is not split",
+        ),
     ],
 )
 def test_a_prepare_that_breaks_the_contract_is_explained(prepare, message):
@@ -301,3 +305,17 @@ def test_one_loaded_model_as_policy_and_reference_is_kept_apart():
         engine.models["reference"].module.lm_head.weight, make_model().lm_head.weight
     )
     assert engine.accumulate(batch, step=1)["rewards/margins"] != 0
+
+
+@pytest.mark.parametrize("convert", [Tensor.numpy, Tensor.tolist])
+def test_arrays_and_lists_from_prepare_are_split_by_row(convert):
+    class Numbered(oc.Pairs):
+        number: object = None
+
+    def loss(self, batch, policy):
+        assert list(batch.number) == batch.index.tolist()
+        return Loss.per_row(totals(batch, policy), number=torch.tensor(batch.number))
+
+    mine = objective(loss, Numbered, prepare=lambda self, b: b.replace(number=convert(b.index)))
+    engine, batch = start(mine, make_model(), PAIRS, token_budget=1)
+    assert engine.accumulate(batch, step=1)["number"] == 2

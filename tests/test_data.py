@@ -57,6 +57,14 @@ def test_a_dataset_repository_and_its_splits(tmp_path, monkeypatch):
         read(Pairs, f"{folder}:tset")
 
 
+def test_csv_in_a_dataset_repository_keeps_na_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "repository").mkdir()
+    (tmp_path / "repository" / "train.csv").write_text("prompt,completion\nNA,a\nNone,b\n")
+    batch, _ = read(Demonstrations, tmp_path / "repository")
+    assert marked(batch.completion) == ["NA[a</s>]", "None[b</s>]"]
+
+
 def test_a_hub_name_goes_to_datasets(monkeypatch):
     hub = {"owner/pairs": datasets.DatasetDict(train=datasets.Dataset.from_list(PAIRS))}
     monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
@@ -105,13 +113,16 @@ def test_column_renames_and_unused_columns():
         (PAIRS[0] | {"chosen": [{"role": "assistant"}]}, "has no 'content'"),
         (PAIRS[0] | {"chosen": "\ud83d"}, "surrogate"),
         (
-            {"prompt": [user("Q")], "chosen": [user("R")], "rejected": "a"},
+            {"chosen": [user("Q")], "rejected": [user("Q"), assistant("A")], "prompt": [user("Q")]},
             "'chosen' has no assistant",
         ),
         (
             {"prompt": "P", "chosen": [user("Q"), assistant("A")], "rejected": "b"},
             "the prompt is not in them",
         ),
+        (PAIRS[0] | {"chosen": [assistant("a") | {"tool_calls": 5}]}, "tool call without a 'name'"),
+        (PAIRS[0] | {"chosen": [assistant("a") | {"train": False}]}, "sets 'train'"),
+        (PAIRS[0] | {"chosen": '[{"role": "assistant", "content": '}, "looks like messages"),
         ("text", "a row must be an object"),
     ],
 )

@@ -11,8 +11,10 @@ from objectives_core.models.layout import Layout
 from support import assert_close, assert_matches, start, take_gradients
 from tiny import COMPLETIONS, PAIRS, VOCABULARY, make_model, nudged
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-def check(name, tokenizer, model=None, tolerance=1e-5, **options):
+
+def check(name, tokenizer, model=None, **options):
     rows = COMPLETIONS if name == "sft" else PAIRS
     engine, batch = start(name, model or make_model(), rows, **options)
     nudged(engine.policy.module)
@@ -21,7 +23,6 @@ def check(name, tokenizer, model=None, tolerance=1e-5, **options):
         engine,
         batch,
         lambda policy: plain.loss(name, policy, reference, tokenizer, rows),
-        tolerance,
     )
     return engine, batch
 
@@ -85,11 +86,14 @@ def test_the_models_own_logits_are_never_made():
     assert sizes == [0, 0]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_bf16_is_near_fp32_and_keeps_float32_results(lora):
+def test_bf16_is_near_fp32_and_keeps_float32_results(lora, device):
     results = {}
     for precision in ("fp32", "bf16"):
-        engine, batch = start("sft", make_model(), COMPLETIONS, precision=precision, lora=lora)
+        engine, batch = start(
+            "sft", make_model(), COMPLETIONS, precision=precision, lora=lora, device=device
+        )
         policy = nudged(engine.policy.module)
         loss = engine.accumulate(batch, step=1)["loss"]
         results[precision] = loss, torch.cat([g.flatten() for g in take_gradients(policy).values()])
@@ -114,12 +118,16 @@ def test_dropout_is_off_so_the_first_loss_is_ln_2(family, dropout, lora):
     assert metrics["loss"] == pytest.approx(0.693147, abs=1e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-2)])
 @pytest.mark.parametrize("layout", ["tree", "packed", "plain"])
-def test_on_cuda(layout, precision, tolerance, lora, tokenizer):
-    options = {"layout": layout, "precision": precision, "lora": lora, "device": "cuda"}
-    engine, _ = check("dpo-sigmoid", tokenizer, make_model(), tolerance, **options)
+def test_on_cuda(layout, lora, tokenizer):
+    engine, _ = check("dpo-sigmoid", tokenizer, layout=layout, lora=lora, device="cuda")
     assert engine.policy.runner.plan.layout == layout
     assert engine.device.type == "cuda"
+
+
+def test_the_self_check_ignores_the_callers_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        engine, _ = start("sft", make_model(), COMPLETIONS)
+    assert engine.policy.runner.plan.layout is Layout.TREE

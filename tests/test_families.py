@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import objectives_core as oc
 import plain
@@ -14,6 +15,11 @@ from tiny import COMPLETIONS, PAIRS, make_model, nudged
 
 WINDOW = {"sliding_window": 4}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+CHUNKS = EXPERTS | {
+    "attention_chunk_size": 20,
+    "intermediate_size_mlp": 48,
+    "no_rope_layers": [1, 0],
+}
 FAMILIES = {
     "gemma2": (
         "tree",
@@ -29,6 +35,7 @@ FAMILIES = {
     "qwen2": ("tree", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("tree", {}),
     "mixtral": ("tree", WINDOW | EXPERTS),
+    "llama4_text": ("tree", CHUNKS | {"attn_temperature_tuning": False}),
     "bloom": ("plain", {}),
     "mamba": ("plain", {"state_size": 4}),
     "falcon": ("plain", {}),
@@ -99,9 +106,9 @@ def test_a_leak_too_small_to_see_in_the_values_is_caught(capsys):
 
 
 def test_wrong_values_on_the_tree_step_down_to_packed(monkeypatch, tokenizer, capsys):
-    right = attention._MaskRule.additive
+    right = attention.MaskRule.additive
     monkeypatch.setattr(
-        attention._MaskRule, "additive", lambda *args: right(*args) + torch.arange(args[2]) / 10
+        attention.MaskRule, "additive", lambda *args: right(*args) + torch.arange(args[2]) / 10
     )
     engine, batch = start("sft", make_model(), COMPLETIONS)
     assert engine.policy.runner.plan.layout is Layout.PACKED
@@ -142,3 +149,29 @@ def test_an_unknown_change_to_the_logits_is_left_to_the_model(tokenizer):
 def test_a_model_that_sees_the_future_is_refused():
     with pytest.raises(oc.UsageError, match="lets tokens see later ones"):
         start("sft", make_model("bert"), COMPLETIONS)
+
+
+def test_attention_scaled_by_place_in_the_row_is_kept_off_flat_rows(tokenizer):
+    model = make_model("llama4_text", **CHUNKS, attn_temperature_tuning=True, floor_scale=40)
+    engine, batch = start("sft", model, COMPLETIONS)
+    assert engine.policy.runner.plan.layout is Layout.PLAIN
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5]),
+    ],
+    ids=["prompt-tuning", "activated"],
+)
+def test_adapters_that_depend_on_the_row_are_refused(adapter):
+    with pytest.raises(oc.UsageError, match="use plain LoRA"):
+        start("sft", get_peft_model(make_model(), adapter), COMPLETIONS)
+
+
+def test_a_checkpoint_without_a_head_is_refused(tmp_path):
+    make_model().model.save_pretrained(tmp_path)
+    with pytest.raises(oc.UsageError, match="no weights for lm_head"):
+        start("sft", tmp_path, COMPLETIONS)

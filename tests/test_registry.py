@@ -52,6 +52,7 @@ def test_the_example_plugin_works_as_it_stands(install, tokenizer):
         ("no_schema", "schema = Pairs", "", "needs a schema class"),
         ("no_name", 'name = "my-hinge"', "", "needs a name"),
         ("no_loss", "def loss", "def los", "needs a method `loss"),
+        ("default", "reference: Model)", "reference: Model, scale=2)", "field of the class"),
         ("no_hook", "@hookimpl", "", "no `@hookimpl def objectives"),
         ("instance", "[MyHinge]", "[MyHinge()]", "not a subclass"),
     ],

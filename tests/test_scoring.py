@@ -1,5 +1,7 @@
 """Which tokens are scored, for each form of row and kind of chat template."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from tiny import CHATML, assistant, make_tokenizer, user
 
 ASKED = "<im>user\nQ</s>\n<im>assistant\n"
 TWO_EXCHANGES = [user("Q"), assistant("A"), user("R"), assistant("B")]
+WITH_SYSTEM = [{"role": "system", "content": "S"}, user("Q"), assistant("A")]
 
 
 def pair(row, tokenizer=None, **options):
@@ -210,3 +213,73 @@ def test_max_length_cuts_ends_drops_long_prompts_and_counts_both():
     assert report.counts() == {"read": 4, "kept": 2, "cut": 1, "dropped": 2}
     with pytest.raises(oc.UsageError, match=r"no rows to use.*--max-length 2"):
         read(Pairs, rows, max_length=2)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("Q")], "chosen": WITH_SYSTEM, "rejected": WITH_SYSTEM},
+        {
+            "messages": WITH_SYSTEM,
+            "chosen": WITH_SYSTEM,
+            "rejected": [*WITH_SYSTEM[:2], assistant("B")],
+        },
+        {"chosen": json.dumps(WITH_SYSTEM), "rejected": repr(WITH_SYSTEM)},
+        {
+            "chosen": [{"role": "developer", "content": "S"}, *WITH_SYSTEM[1:]],
+            "rejected": WITH_SYSTEM,
+        },
+    ],
+    ids=["prompt-after-system", "copy-of-chosen", "written-as-text", "developer"],
+)
+def test_a_conversation_is_neither_doubled_nor_garbled(row):
+    known_roles = CHATML.replace("in messages", "in messages if m.role != 'developer'")
+    assert pair(row, make_tokenizer(known_roles))[0] == f"<im>system\nS</s>\n{ASKED}[A</s>\n]"
+
+
+def test_json_that_is_no_conversation_stays_text():
+    assert one({"prompt": "Q", "completion": '{"role": "admin"}'}) == 'Q[{"role": "admin"}</s>]'
+
+
+def test_an_earlier_turn_that_closes_otherwise_than_the_last_is_closed():
+    template = CHATML.replace("</s>", "{{ '<s>' if loop.last else '</s>' }}").replace(
+        "{{ '\n' }}", ""
+    )
+    found = one({"messages": TWO_EXCHANGES}, make_tokenizer(template))
+    assert "[A</s>]" in found
+    assert "[B<s>" in found
+
+
+def test_a_template_that_puts_another_message_inside_a_turn_is_refused():
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}<im>"
+        "{{ messages[loop.index].content if not loop.last }}{{ m.content }}</s>"
+        "{% elif loop.first %}{{ m.content }}{% endif %}{% endfor %}"
+        "{{ '<im>' if add_generation_prompt }}"
+    )
+    with pytest.raises(oc.UsageError, match="cannot tell where the chat template puts message 2"):
+        one({"messages": TWO_EXCHANGES}, make_tokenizer(template))
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "remarks"),
+    [
+        ({"messages": TWO_EXCHANGES}, CHATML, set()),
+        ({"messages": TWO_EXCHANGES}, CHATML.replace("</s>", ""), {Remark.NO_STOP}),
+        ({"messages": [user("Q"), assistant("A") | {"thinking": "Hm"}]}, CHATML, {Remark.OMITTED}),
+        ({"prompt": "Q?", "text": "Q? A."}, CHATML, {Remark.REPEATS_PROMPT}),
+    ],
+)
+def test_what_the_user_would_not_expect_is_reported(row, template, remarks):
+    _, report = read(Demonstrations, [row], make_tokenizer(template))
+    assert {remark for remark, rows in report.remarks.items() if rows} == remarks
+
+
+def test_a_tool_result_survives_a_template_without_that_role():
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    turns = [user("Q"), call, {"role": "function", "content": "2"}, assistant("A")]
+    tokenizer = make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'tool'"))
+    assert one({"messages": turns}, tokenizer) == (
+        f'{ASKED}[{{"name": "f", "arguments": {{}}}}</s>\n]'
+        "<im>user\n2</s>\n<im>assistant\n[A</s>\n]"
+    )

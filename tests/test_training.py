@@ -213,3 +213,29 @@ def test_several_processes_are_refused(train, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(oc.UsageError, match="Several processes"):
         train()
+
+
+def test_an_adapter_on_a_just_trained_model_reloads_onto_that_model(train, capsys):
+    first = train("sft", "first", data=COMPLETIONS, steps=3)
+    second = train(model=first.model, lora=True, steps=2)
+    assert f"will name {first.output} as its base" in capsys.readouterr().err
+    loaded = AutoPeftModelForCausalLM.from_pretrained(second.output)
+    assert torch.equal(loaded(IDS).logits, second.model(IDS).logits)
+
+
+def test_a_model_that_could_not_be_saved_is_refused_at_the_start(train, tokenizer):
+    model = make_model()
+    model.generation_config.temperature = 0.6
+    with pytest.raises(oc.UsageError, match=r"could not be saved.*temperature"):
+        train(model=model, tokenizer=tokenizer)
+
+
+def test_a_bad_held_out_row_does_not_cost_the_run(train, capsys):
+    class Spoilt(type(oc.get("sft"))):
+        def loss(self, batch, policy):
+            return oc.Loss.per_row(policy.logprobs(batch.completion).sum(-1) / (batch.index < 4))
+
+    run = train(Spoilt, data=COMPLETIONS[:2], eval_data=COMPLETIONS)
+    assert "Held-out data: The loss is not finite on row 5" in capsys.readouterr().err
+    assert json.loads((run.output / "metrics.jsonl").read_text())["eval_loss"] is None
+    assert (run.output / "model.safetensors").exists()

@@ -16,8 +16,9 @@ from objectives_core.training.inputs import Inputs
 
 
 def collect(name: str, settings: DataSettings, count: int) -> dict[str, Any]:
-    inputs = Inputs.find(name, settings)
-    table = inputs.read(settings.data, Display())
+    display = Display()
+    inputs = Inputs.find(name, settings, display)
+    table = inputs.read(settings.data, display)
     batch = table.batch(range(min(count, len(table))), torch.device("cpu"))
     rows = []
     for place, index in enumerate(batch.index.tolist()):

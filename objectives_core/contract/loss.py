@@ -75,6 +75,12 @@ class Loss:
 
     __rmul__ = __mul__
 
+    def __neg__(self) -> "Loss":
+        return self * -1
+
+    def __sub__(self, other: "Loss") -> "Loss":
+        return self + -other
+
 
 def parts_of(loss: Loss) -> tuple[tuple[Sum, ...], dict[str, Sum]]:
     """For the engine: the terms, and the metrics by name."""

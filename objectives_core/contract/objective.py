@@ -69,4 +69,10 @@ def check_objective(candidate: object) -> type[Objective]:
     for method in (candidate.loss, candidate.prepare):
         if len(inspect.signature(method).parameters) < 2:
             raise UsageError(f"{title}.{method.__name__} must take `self`, then the batch.")
+        for parameter in inspect.signature(method).parameters.values():
+            if parameter.default is not parameter.empty:
+                raise UsageError(
+                    f"{title}.{method.__name__} gives `{parameter.name}` a default, but each "
+                    "parameter after the batch is a model. Make it a field of the class."
+                )
     return candidate

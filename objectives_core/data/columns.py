@@ -14,7 +14,7 @@ class ColumnMap:
     """Maps row after row, and remembers what it read for the report."""
 
     def __init__(self, fields: tuple[DataField, ...], renames: Mapping[str, str]) -> None:
-        names = [field.name for field in fields]
+        names = {name for field in fields for name in (field.name, *field.aliases)}
         for name in renames:
             if name not in (*names, *CHAT_COLUMNS):
                 raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")

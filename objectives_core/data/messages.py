@@ -1,6 +1,8 @@
 """Check a cell that holds text or a conversation, and bring conversations to one form."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,19 +18,47 @@ _ROLES = {
     "gpt": "assistant",
     "function_call": "assistant",
     "observation": "tool",
+    "function": "tool",
 }
+# The start of a message or a list of them, written out as JSON or as Python prints it.
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+_SPEAKER = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""")
 
 
 def text_or_conversation(value: Any, field: str) -> str | Conversation:
     """Text stays text; a message or a list of them becomes `role` and `content` dicts."""
     if isinstance(value, str):
-        return value
+        if not (_WRITTEN_MESSAGES.match(value) and _SPEAKER.search(value)):
+            return value
+        value = _read_messages(value, field)
     turns = [value] if isinstance(value, Mapping) else value
     if not isinstance(turns, list | tuple):
         raise ValueError(f"'{field}' must be text or a list of messages, not {value!r:.60}")
     if not turns:
         raise ValueError(f"'{field}' is an empty list; it needs at least one message")
     return [_message(turn, f"message {n} of '{field}'") for n, turn in enumerate(turns, 1)]
+
+
+def _read_messages(text: str, field: str) -> Any:
+    """CSV has no other way to hold a conversation."""
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return read(text.strip())
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    raise ValueError(f"'{field}' looks like messages, but is not valid JSON; write them as JSON")
+
+
+def tool_list(value: Any) -> list[Any] | None:
+    """Tools in the form that chat templates expect; ShareGPT leaves the outer object off."""
+    tools = parse_json(value, "'tools'")
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise ValueError(f"'tools' must be a list of objects, not {tools!r:.60}")
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
 
 
 def parse_json(value: Any, what: str) -> Any:
@@ -51,15 +81,18 @@ def _message(turn: Any, where: str) -> Message:
     if speaker not in _ROLES:
         raise ValueError(f"{where} has the role '{speaker}'. {suggest(speaker, _ROLES)}")
     content = message.pop("content") if "content" in message else message.pop("value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
-        calls = parse_json(content, where)
+        calls, content = content, None
+    if calls := parse_json(calls, f"the tool call in {where}"):
         calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"], content = [{"type": "function", "function": c} for c in calls], None
-    if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
         content = content or ""
-    if message.get("weight", 1) != 1:
-        raise ValueError(f"{where} has a 'weight', but every assistant turn counts the same")
+    for key in ("weight", "train", "loss"):
+        if _ROLES[speaker] == "assistant" and message.get(key, 1) != 1:
+            raise ValueError(
+                f"{where} sets '{key}', but all assistant turns count alike; remove it"
+            )
     return {"role": _ROLES[speaker], "content": _text(content, where), **message}
 
 
@@ -85,19 +118,20 @@ def _text(content: Any, where: str) -> str:
     raise ValueError(f"the content of {where} must be text, not {content!r:.60}")
 
 
-def with_tools_as_text(conversation: Conversation, tools: Any) -> Conversation:
-    """For a chat template that would drop them: tools and calls as JSON inside the messages."""
-    written = []
-    for message in conversation:
-        calls = [_dump(call["function"]) for call in message.get("tool_calls", ())]
-        content = "\n".join(filter(None, [message["content"], *calls]))
-        written.append({k: v for k, v in message.items() if k != "tool_calls"})
-        written[-1]["content"] = content
-    if tools:
-        if written[0]["role"] != "system":
-            written.insert(0, {"role": "system", "content": ""})
-        written[0]["content"] = f"{written[0]['content']}\n\nTools: {_dump(tools)}".lstrip()
-    return written
+def calls_as_text(message: Message) -> Message:
+    """For a chat template that would drop them: a message's calls as JSON in its content."""
+    calls = [_dump(call["function"]) for call in message.get("tool_calls", ())]
+    content = "\n".join(filter(None, [message["content"], *calls]))
+    return {key: v for key, v in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def tools_as_text(conversation: Conversation, tools: list[Any]) -> Conversation:
+    """Likewise the list of tools, in the system message."""
+    if conversation[0]["role"] != "system":
+        conversation = [{"role": "system", "content": ""}, *conversation]
+    system, *rest = conversation
+    listed = f"{system['content']}\n\nTools: {_dump([tool['function'] for tool in tools])}"
+    return [system | {"content": listed.lstrip()}, *rest]
 
 
 def _dump(value: Any) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from objectives_core.contract.tokens import TokenSequence, common_prefix
-from objectives_core.data.encoder import ChatOptions, Encoded, Encoder
-from objectives_core.data.messages import Conversation, parse_json
+from objectives_core.data.encoder import Encoded, Encoder
+from objectives_core.data.messages import Conversation, parse_json, tool_list
 from objectives_core.data.report import Remark
+from objectives_core.data.template import ChatOptions
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ def encode_row(
     else:
         if row.get("system") or row.get("tools"):
             remark(Remark.CHAT_COLUMNS_UNUSED)
+        if prompt and texts and all(text.startswith(prompt) for text in texts):
+            remark(Remark.REPEATS_PROMPT)
         encoded = [encoder.text(prompt or "", text) for text in texts or (None,)]
     sequences = [each.sequence for each in encoded]
     if not replies:
@@ -91,14 +94,14 @@ def _encode_chat(
     template_kwargs = parse_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
     if not isinstance(template_kwargs, dict):
         raise ValueError("'chat_template_kwargs' must be an object")
-    options = ChatOptions(parse_json(row.get("tools"), "'tools'") or None, template_kwargs)
+    options = ChatOptions(tool_list(row.get("tools")), template_kwargs)
     conversations, first_reply = _conversations(prompt, replies)
     encoded = []
     for conversation in conversations:
         opening = _system_turn(row.get("system"), conversation)
-        if encoder.drops_tools(conversation, options):
-            remark(Remark.TOOLS_AS_TEXT)
-        encoded.append(encoder.chat(opening + conversation, first_reply + len(opening), options))
+        encoded.append(
+            encoder.chat(opening + conversation, first_reply + len(opening), options, remark)
+        )
     return encoded
 
 
@@ -127,30 +130,37 @@ def _conversations(
         [{"role": "assistant", "content": r.content}] if isinstance(r.content, str) else r.content
         for r in replies
     ]
-    if prompt and not all(_repeats(prompt, each) for each in turns):
-        if isinstance(prompt, str) and any(each[0]["role"] != "assistant" for each in turns):
-            raise ValueError(
-                "the replies are whole conversations, and the prompt is not in them. "
-                "Remove the prompt, or keep only the assistant's turns as the replies"
-            )
-        conversations, first_reply = [opening + each for each in turns], len(opening)
+    if not prompt or prompt in turns or all(_quotes(prompt, each) for each in turns):
+        conversations, first_reply = turns, _implicit_prompt(turns, replies)
+    elif copied := min(_copied_turns(opening, each) for each in turns):
+        conversations, first_reply = turns, copied
+    elif opening[-1]["role"] == "user" and any(each[0]["role"] != "assistant" for each in turns):
+        raise ValueError(
+            "the replies are whole conversations, and the prompt is not in them. "
+            "Remove the prompt, or keep only the assistant's turns as the replies"
+        )
     else:
-        conversations = turns
-        first_reply = len(prompt) if isinstance(prompt, list) else _implicit_prompt(turns, replies)
+        conversations, first_reply = [opening + each for each in turns], len(opening)
     for reply, conversation in zip(replies, conversations, strict=True):
         if not any(message["role"] == "assistant" for message in conversation[first_reply:]):
             raise ValueError(f"'{reply.field}' has no assistant message to learn from; add one")
     return conversations, first_reply
 
 
-def _repeats(prompt: str | Conversation, turns: Conversation) -> bool:
-    """Many datasets keep a copy of the prompt beside whole conversations."""
-    if isinstance(prompt, list):
-        return turns[: len(prompt)] == prompt and len(turns) > len(prompt)
-    return turns[0]["role"] != "assistant" and any(
-        message["role"] == "user" and message["content"].strip() == prompt.strip()
-        for message in turns
+def _quotes(prompt: str | Conversation, turns: Conversation) -> bool:
+    """Many datasets keep the text of one question beside whole conversations."""
+    return (
+        isinstance(prompt, str)
+        and turns[0]["role"] != "assistant"
+        and any(m["role"] == "user" and m["content"].strip() == prompt.strip() for m in turns)
     )
+
+
+def _copied_turns(prompt: Conversation, turns: Conversation) -> int:
+    """How many messages a reply spends on repeating the prompt, after its own system message."""
+    skipped = int(turns[0]["role"] == "system" and prompt[0]["role"] != "system")
+    end = skipped + len(prompt)
+    return end if turns[skipped:end] == prompt else 0
 
 
 def _implicit_prompt(conversations: list[Conversation], replies: list[Reply]) -> int:

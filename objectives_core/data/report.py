@@ -9,10 +9,13 @@ from objectives_core.errors import name_rows
 
 class Remark(enum.Enum):
     CUT = "cut at the end to --max-length {max_length}"
-    TOO_LONG = "dropped, as the prompt leaves no room within --max-length {max_length}"
+    TOO_LONG = "dropped, as the prompt alone fills --max-length {max_length}; raise it to keep them"
     NOTHING_TO_SCORE = "dropped, as there is no token to score"
     IDENTICAL = "kept, though the replies are identical and there is nothing to compare"
     EMPTY_PROMPT = "with no prompt before the replies, so they start from a BOS or EOS token"
+    REPEATS_PROMPT = "kept as they are, though the reply starts by repeating the prompt"
+    OMITTED = "with text that the chat template leaves out, such as thinking"
+    NO_STOP = "with a reply that the chat template does not close, so nothing teaches it to end"
     TOOLS_AS_TEXT = "with tools written into the messages as JSON, as the chat template has none"
     CHAT_COLUMNS_UNUSED = "with 'system' or 'tools' left unused, as they are not conversations"
 

@@ -6,6 +6,7 @@ type inference turns text such as "007" or "2020-01-01" into other things, and n
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -43,26 +44,35 @@ def open_rows(data: Any, *, held_out: bool = False) -> Rows:
 
 
 def _open_named(name: str, held_out: bool) -> Rows:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     readers = {".json": _json, ".jsonl": _json, ".csv": _csv, ".parquet": _parquet}
     reader = readers.get(path.suffix.lower())
-    if path.is_file():
+    if os.path.isfile(path):
         if reader is None:
             raise UsageError(f"{name}: cannot tell the format. Use one of {', '.join(readers)}.")
         return Rows(name, _guarded(reader(path), name))
     repository, _, split = name.partition(":")
-    folder = Path(repository).expanduser()
-    if not folder.is_dir() and (reader or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository)):
+    folder = Path(os.path.expanduser(repository))
+    if not os.path.isdir(folder) and (
+        reader or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository)
+    ):
         raise UsageError(f"{name}: no such file.")
     try:
-        saved = any((folder / mark).is_file() for mark in ("state.json", "dataset_dict.json"))
-        load = datasets.load_from_disk if saved else datasets.load_dataset
-        dataset = load(str(folder) if folder.is_dir() else repository)
+        dataset = _load_dataset(str(folder) if os.path.isdir(folder) else repository)
     except Exception as error:
         raise UsageError(
             f"{name} is not a file, and did not load as a dataset: {one_line(error)}."
         ) from error
     return _from_dataset(dataset, repository, held_out, split)
+
+
+def _load_dataset(name: str) -> Any:
+    if any(os.path.isfile(Path(name, mark)) for mark in ("state.json", "dataset_dict.json")):
+        return datasets.load_from_disk(name)
+    splits = datasets.load_dataset(name)
+    if any(split.info.builder_name == "csv" for split in splits.values()):
+        return datasets.load_dataset(name, na_filter=False)  # Or "NA" and "None" become nulls.
+    return splits
 
 
 def _from_dataset(dataset: Any, name: str, held_out: bool, split: str = "") -> Rows:

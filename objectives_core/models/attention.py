@@ -43,7 +43,7 @@ class SegmentIndex:
         return along_paths.split_with_sizes(self.keys, dim=2)
 
 
-class _MaskRule:
+class MaskRule:
     """One layer type's rule of who sees whom, with the masks made from it for this pass."""
 
     def __init__(self, allows: Callable[..., Tensor]) -> None:
@@ -68,7 +68,7 @@ class _MaskRule:
 def _mask_rule(*, mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any) -> Any:
     if use_vmap:
         raise NotSupported("it adds its own pattern to the attention mask")
-    return _MaskRule(mask_function)
+    return MaskRule(mask_function)
 
 
 def _attend(
@@ -83,7 +83,7 @@ def _attend(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if segment_index is None or not isinstance(attention_mask, _MaskRule):
+    if segment_index is None or not isinstance(attention_mask, MaskRule):
         raise NotSupported("its layers do not pass the layout and mask on to attention")
     for name, other in others.items():
         if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
@@ -103,7 +103,7 @@ def _attend_segment(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    rule: _MaskRule,
+    rule: MaskRule,
     scaling: float | None,
     softcap: float | None,
 ) -> Tensor:

@@ -71,7 +71,8 @@ def default_token_budget(device: torch.device, policy: Any) -> int:
     per_token = _ACTIVATION_BYTES * config.hidden_size * config.num_hidden_layers
     # A gradient and AdamW's two moments, in float32.
     to_come = 12 * sum(p.numel() for p in policy.parameters() if p.requires_grad)
-    free = torch.cuda.mem_get_info(device)[0] - to_come
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached - to_come
     return int(min(16384, max(512, free // 2 // per_token // 512 * 512)))
 
 

@@ -1,7 +1,8 @@
 """Find the fastest way to run a model that equals its own forward, in values and gradients."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.errors import UsageError, one_line
-from objectives_core.models.attention import NotSupported
+from objectives_core.models.attention import MaskRule, NotSupported
 from objectives_core.models.head import measure_squash
 from objectives_core.models.layout import FLAT_LAYOUTS, Layout
 from objectives_core.models.runner import Limits, Plan, Runner
@@ -95,6 +96,23 @@ class _Probe:
 
 def choose_plan(module: Any, name: str, fastest: Layout) -> Verdict:
     """Step down from `fastest` until the probe agrees with the model's own forward."""
+    with _true_float32(next(module.parameters()).device):
+        return _step_down(module, name, fastest)
+
+
+@contextmanager
+def _true_float32(device: torch.device) -> Iterator[None]:
+    """The caller's autocast or TF32 would round by more than the tolerances."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _step_down(module: Any, name: str, fastest: Layout) -> Verdict:
     probe = _Probe(module)
     expected = _own_reading(probe, name)
     head = module.get_output_embeddings()
@@ -141,7 +159,11 @@ def _disagreement(probe: _Probe, runner: Runner, expected: _Reading) -> str | No
         found = probe.read(runner)
     except NotSupported as reason:
         return str(reason)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
+        if MaskRule.__name__ in str(error):
+            return "its layers work on the attention mask themselves"
         return f"its forward raised {type(error).__name__}: {one_line(error)[:80]}"
     if probe.leaks(found):
         return "its state crosses from one sequence into the next"

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +38,7 @@ def find_model(source: Any, flag: str) -> ModelSource:
         return ModelSource(str(getattr(source, "name_or_path", "")), source.config, source)
     if not isinstance(source, str | Path) or not str(source):
         raise UsageError(f"{flag} takes a hub name, a folder or a transformers model.")
-    name = _located(str(source))
+    name = _located(str(source), flag)
     try:
         adapter_file = find_adapter_config_file(name)
         base = None
@@ -56,10 +58,15 @@ def find_model(source: Any, flag: str) -> ModelSource:
     return ModelSource(name, config, adapter_base=base)
 
 
-def _located(name: str) -> str:
-    # An adapter records its base by this name, and must find it from any directory.
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
+def _located(name: str, flag: str) -> str:
+    folder = os.path.expanduser(name)
+    if os.path.isdir(folder):
+        # An adapter records its base by this name, and must find it from any directory.
+        return os.path.realpath(folder)
+    if name.endswith(".jinja") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        problem = "this is a file; name its folder" if os.path.exists(folder) else "no such path"
+        raise UsageError(f"{flag} {name}: {problem}.")
+    return name
 
 
 def own_tokenizer(model: ModelSource) -> Any:
@@ -86,8 +93,9 @@ def find_tokenizer(model: ModelSource, tokenizer: Any, chat_template: str | None
 
 
 def _load_tokenizer(name: str, flag: str) -> Any:
+    located = _located(name, flag)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(_located(name), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(located, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"{flag} {name} has no tokenizer: {one_line(error)}.") from error
     # From a config alone, transformers builds a tokenizer that knows only its special tokens.
@@ -97,9 +105,9 @@ def _load_tokenizer(name: str, flag: str) -> Any:
 
 
 def _read_template(name: str) -> Any:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.is_file() else None
+        text = path.read_text(encoding="utf-8-sig") if os.path.isfile(path) else None
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"--chat-template {name} cannot be read: {one_line(error)}.") from error
     if template := _load_tokenizer(name, "--chat-template").chat_template if text is None else text:

@@ -17,8 +17,14 @@ def load(source: ModelSource, device: torch.device, *, frozen: bool) -> Any:
     module = _read(source) if source.loaded is None else source.loaded
     if getattr(module, "is_quantized", False):
         raise UsageError(f"{source.label} is quantised, which is not supported yet.")
-    if isinstance(module, PeftModel) and module.active_peft_config.is_prompt_learning:
-        raise UsageError(f"{source.label} has a prompt-tuning adapter; only LoRA is supported.")
+    adapter = module.active_peft_config if isinstance(module, PeftModel) else None
+    # Both kinds depend on where a sequence starts in its row, which a flat layout moves.
+    if adapter and (
+        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+    ):
+        raise UsageError(
+            f"{source.label} has a prompt-tuning or activated adapter; use plain LoRA."
+        )
     if frozen:
         module = frozen_view(module)
     return module.to(device=device, dtype=torch.float32).eval()
@@ -44,7 +50,10 @@ def _read(source: ModelSource) -> Any:
 def frozen_view(module: Any) -> Any:
     """The same weights, in no more memory, as a separate module that takes no gradients."""
     views = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in module.parameters()}
-    return copy.deepcopy(module, views)
+    # Some layers hold on to their last activations, which cannot be copied with their graph.
+    held = (value for part in module.modules() for value in vars(part).values())
+    states = {id(t): t.detach() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    return copy.deepcopy(module, views | states)
 
 
 def apart_from(policy: Any, frozen: Any) -> Any:
@@ -66,13 +75,15 @@ def merged(module: Any) -> Any:
 
 
 def with_lora(module: Any, rank: int, alpha: int) -> Any:
-    # A state-space mixer reads its out_proj's weight directly, which would bypass an adapter.
-    has_mixer = any(hasattr(part, "A_log") for part in module.modules())
+    excluded = [name for name, part in module.named_modules() if _only_looks_linear(part)]
+    if any(hasattr(part, "A_log") for part in module.modules()):
+        # A state-space mixer reads these weights directly, which would bypass an adapter.
+        excluded += ["out_proj", "dt_proj"]
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,
         target_modules="all-linear",
-        exclude_modules=["out_proj", "dt_proj"] if has_mixer else None,
+        exclude_modules=excluded or None,
         fan_in_fan_out=any(type(part).__name__ == "Conv1D" for part in module.modules()),
         task_type="CAUSAL_LM",
     )
@@ -80,3 +91,15 @@ def with_lora(module: Any, rank: int, alpha: int) -> Any:
         return get_peft_model(module, config).eval()
     except ValueError as error:
         raise UsageError(f"--lora does not work on this model: {one_line(error)}.") from error
+
+
+def _only_looks_linear(part: nn.Module) -> bool:
+    """Routers and grouped layers subclass Linear, but take or give something else."""
+    if not isinstance(part, nn.Linear) or type(part).forward is nn.Linear.forward:
+        return False
+    try:
+        return bool(
+            part(part.weight.new_zeros(1, part.in_features)).shape != (1, part.out_features)
+        )
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return True

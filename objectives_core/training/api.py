@@ -1,6 +1,8 @@
 """`train` and `evaluate`."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -10,12 +12,14 @@ from pydantic_core import to_jsonable_python
 
 from objectives_core import registry
 from objectives_core.contract.objective import POLICY, REFERENCE, Objective
+from objectives_core.errors import TrainingError
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
 from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training.assembly import assemble, how_it_runs, start_line
 from objectives_core.training.batches import Split, hold_out
-from objectives_core.training.display import Display
-from objectives_core.training.folder import RunFolder
+from objectives_core.training.display import Bar, Display
+from objectives_core.training.engine import Engine
+from objectives_core.training.folder import RunFolder, check_saveable
 from objectives_core.training.inputs import Inputs
 from objectives_core.training.loop import planned_steps, run_steps
 from objectives_core.training.optimizer import Optimizer
@@ -52,11 +56,13 @@ def train(
     settings = TrainSettings.of(model=model, data=data, output=output, **options)
     display, folder = Display(settings.quiet), RunFolder(settings.output)
     device = choose_device(settings.device)
-    inputs = Inputs.find(objective, settings)
+    inputs = Inputs.find(objective, settings, display)
+    check_saveable(inputs.models[POLICY], settings.lora, display)
     rows, held_out = _read_splits(inputs, settings, display)
+    steps = planned_steps(settings, rows)
 
     engine = assemble(inputs, settings, device, display)
-    policy, steps = engine.policy.module, planned_steps(settings, rows)
+    policy = engine.policy.module
     optimizer = Optimizer(policy, settings, steps, lora=hasattr(policy, "get_base_model"))
     order = settings.seed if settings.shuffle else None
     display.say(start_line(engine, rows, settings.batch_size, order, steps))
@@ -71,16 +77,19 @@ def train(
     history = []
     try:
         with reusing_freed_memory(device), display.progress("step", steps) as bar:
-            for metrics in run_steps(
-                engine, optimizer, rows, held_out, settings, lambda: bar.note("evaluating")
-            ):
+            judge = partial(_judge, engine, held_out, settings.batch_size, display, bar)
+            for metrics in run_steps(engine, optimizer, rows, settings, judge):
                 folder.log(metrics)
                 history.append(metrics)
                 bar.advance(f"loss {metrics['loss']:.4f}")
                 if results := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("eval_")]:
                     display.say(f"After step {metrics['step']}: {', '.join(results)}")
-    finally:
-        folder.abandon_if_unused()
+    except BaseException:
+        if history:
+            display.warn(f"No model was saved; {folder.path} has the metrics of the steps so far.")
+        else:
+            folder.abandon()
+        raise
     folder.save(policy, inputs.tokenizer)
     display.say(f"Saved the model and its metrics in {folder.path}.")
     return Run(folder.path, policy, inputs.tokenizer, history)
@@ -95,7 +104,7 @@ def evaluate(
     """
     settings = EvalSettings.of(model=model, data=data, **options)
     display, device = Display(settings.quiet), choose_device(settings.device)
-    inputs = Inputs.find(objective, settings)
+    inputs = Inputs.find(objective, settings, display)
     rows = Split.whole(inputs.read(settings.data, display, held_out=True))
 
     engine = assemble(inputs, settings, device, display)
@@ -113,7 +122,24 @@ def _read_splits(
         return hold_out(table, settings.eval_split, settings.seed)
     if settings.eval_data is None:
         return Split.whole(table), None
-    return Split.whole(table), Split.whole(inputs.read(settings.eval_data, display, held_out=True))
+    held_out = inputs.read(settings.eval_data, display, held_out=True)
+    if isinstance(settings.data, str) and held_out.report.source == table.report.source:
+        display.warn(f"--eval-data is {table.report.source} too, so no row is held out.")
+    return Split.whole(table), Split.whole(held_out)
+
+
+def _judge(
+    engine: Engine, held_out: Split | None, batch_size: int, display: Display, bar: Bar
+) -> dict[str, float]:
+    if held_out is None:
+        return {}
+    bar.note("evaluating")
+    try:
+        return engine.evaluate(held_out, batch_size)
+    except TrainingError as error:
+        # The weights are sound, so this must not cost the run.
+        display.warn(f"Held-out data: {error}")
+        return {"loss": math.nan}
 
 
 def _record(

@@ -66,7 +66,13 @@ def sequences_by_row(batch: Schema) -> list[list[TokenSequence]]:
             raise UsageError(
                 f"The batch from `prepare` has {len(batch)} rows in `index`, but {len(value)} in "
                 f"`{name}`. A tensor or list needs one entry per row; what all rows share goes in "
-                "a number, a tensor with no dimensions, or a tuple."
+                "a number, a tensor with no dimensions, or a tuple of numbers."
+            )
+        members = value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict | tuple) and any(map(_is_per_row, members)):
+            raise UsageError(
+                f"`{name}` in the batch from `prepare` is a {type(value).__name__}, which is not "
+                "split by row. Give each tensor or list in it a field of its own."
             )
         if isinstance(value, Schema):
             for row, inner in zip(rows, sequences_by_row(value), strict=True):
@@ -79,7 +85,7 @@ def sequences_by_row(batch: Schema) -> list[list[TokenSequence]]:
 
 def _is_per_row(value: Any) -> bool:
     return isinstance(value, Tokens | Schema | list) or (
-        isinstance(value, Tensor) and value.ndim > 0
+        isinstance(value, Tensor | np.ndarray) and value.ndim > 0
     )
 
 
@@ -92,6 +98,8 @@ def micro_batch(batch: Schema, rows: list[int], device: torch.device, path: str 
             value = micro_batch(value, rows, device, f"{path}{name}.")
         elif isinstance(value, Tensor):
             value = (value[rows] if value.ndim else value).to(device)
+        elif isinstance(value, np.ndarray) and value.ndim:
+            value = value[rows]
         elif isinstance(value, list):
             value = [value[row] for row in rows]
         parts[name] = value

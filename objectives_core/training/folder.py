@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from objectives_core.errors import UsageError, one_line
+from objectives_core.models.sources import ModelSource
+from objectives_core.training.display import Display
 
 FORMAT_VERSION = 1
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
@@ -24,7 +26,7 @@ def to_json(values: dict[str, Any]) -> str:
 class RunFolder:
     def __init__(self, name: str) -> None:
         """Checks that the folder can be used, and leaves no trace until `start`."""
-        self.path = Path(name).expanduser()
+        self.path = Path(os.path.expanduser(name))
         try:
             nearest = next(
                 path for path in (self.path, *self.path.absolute().parents) if path.exists()
@@ -54,11 +56,10 @@ class RunFolder:
         text = json.dumps({"format": FORMAT_VERSION, **record}, indent=2)
         (self.path / _RECORD).write_text(text + "\n", encoding="utf-8")
 
-    def abandon_if_unused(self) -> None:
+    def abandon(self) -> None:
         """A run that made no step should not block the next try."""
-        if not (self.path / _METRICS).stat().st_size:
-            (self.path / _METRICS).unlink()
-            (self.path / _RECORD).unlink()
+        (self.path / _METRICS).unlink(missing_ok=True)
+        (self.path / _RECORD).unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, float]) -> None:
         with (self.path / _METRICS).open("a", encoding="utf-8") as file:
@@ -67,15 +68,38 @@ class RunFolder:
     def save(self, module: Any, tokenizer: Any) -> None:
         module.save_pretrained(self.path)
         tokenizer.save_pretrained(self.path)
+        if not hasattr(module, "get_base_model"):
+            # An adapter that is trained on this object next must name these weights as its base.
+            module.name_or_path = module.config.name_or_path = str(self.path.resolve())
 
 
-def recorded_reference(model: str) -> str | None:
-    """If `model` is a run folder: the reference of that run, where it had a name."""
+def check_saveable(policy: ModelSource, lora: bool, display: Display) -> None:
+    """Say now what would go wrong with the result of training a loaded model."""
+    if policy.loaded is None or policy.has_adapter:
+        return
+    if lora:
+        base = f"name {policy.name} as its base" if policy.name else "name no base"
+        display.warn(
+            f"The adapter will {base}. If the loaded model is not saved there as it is now, "
+            "save it and train from its folder, or load the adapter onto it yourself."
+        )
+        return
+    try:
+        policy.loaded.generation_config.validate(strict=True)
+    except ValueError as error:
+        reason = " ".join(str(error).split())
+        raise UsageError(f"The model could not be saved after training. {reason}") from error
+
+
+def recorded_start(model: str) -> tuple[str | None, dict[str, Any]]:
+    """If `model` is a run folder: that run's reference, where it had a name, and its objective."""
     path = Path(model, _RECORD)
     if not model or not path.is_file():
-        return None
+        return None, {}
     try:
-        reference = json.loads(path.read_text(encoding="utf-8"))["reference"]
+        record = json.loads(path.read_text(encoding="utf-8"))
+        return record["reference"], dict(record["objective"])
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged. Name the reference with --reference.") from error
-    return str(reference) if reference else None
+        raise UsageError(
+            f"{path} is damaged. Delete it, and pass --reference if one is needed."
+        ) from error

@@ -12,7 +12,7 @@ from objectives_core.models import sources
 from objectives_core.models.sources import ModelSource
 from objectives_core.settings import DEFAULT_MAX_LENGTH, DataSettings, EvalSettings, TrainSettings
 from objectives_core.training.display import Display
-from objectives_core.training.folder import recorded_reference
+from objectives_core.training.folder import recorded_start
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,18 @@ class Inputs:
     """By role. A reference that is made from the policy has no source of its own."""
 
     @classmethod
-    def find(cls, objective: Any, settings: DataSettings) -> "Inputs":
+    def find(cls, objective: Any, settings: DataSettings, display: Display) -> "Inputs":
         objective = registry.resolve(objective, settings.set)
         named = _named_models(objective, settings) if isinstance(settings, EvalSettings) else {}
         policy = sources.find_model(settings.model, "--model")
         tokenizer = sources.find_tokenizer(policy, settings.tokenizer, settings.chat_template)
         models = {role: sources.find_model(name, _flag(role)) for role, name in named.items()}
         judging = isinstance(settings, EvalSettings) and not isinstance(settings, TrainSettings)
-        if judging and REFERENCE in roles(objective) and REFERENCE not in models:
-            start = recorded_reference(policy.name) if policy.loaded is None else None
-            if start is not None and start != policy.adapter_base:
+        if judging and policy.loaded is None:
+            start, trained_with = recorded_start(policy.name)
+            _mention_changes(objective, trained_with, display)
+            needed = REFERENCE in roles(objective) and REFERENCE not in models
+            if needed and start not in (None, policy.adapter_base):
                 models[REFERENCE] = sources.find_model(start, "The run's --reference")
         for role, model in models.items():
             sources.check_same_tokens(model, tokenizer, role)
@@ -55,6 +57,14 @@ class Inputs:
         for line in table.report.lines():
             display.warn(line)
         return table
+
+
+def _mention_changes(objective: Objective, recorded: dict[str, Any], display: Display) -> None:
+    if recorded.get("name") == objective.name:
+        for name, then in recorded.get("hyperparameters", {}).items():
+            now = getattr(objective, name, then)
+            if isinstance(now, int | float | str) and now != then:
+                display.warn(f"Evaluating with {name}={now}; the run was trained with {then}.")
 
 
 def _flag(role: str) -> str:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from objectives_core.errors import TrainingError, name_rows
+from objectives_core.errors import TrainingError, UsageError, name_rows
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
@@ -14,16 +14,21 @@ from objectives_core.training.optimizer import Optimizer
 def planned_steps(settings: TrainSettings, data: Split) -> int:
     batches = (settings.epochs or 1) * data.batches_per_epoch(settings.batch_size)
     # Rounded first, since 0.1 * 30 is a little more than 3.
-    return settings.steps or max(1, math.ceil(round(batches, 6)))
+    steps = settings.steps or max(1, math.ceil(round(batches, 6)))
+    if (settings.warmup_steps or 0) >= steps:
+        raise UsageError(
+            f"--warmup-steps {settings.warmup_steps} leaves none of the run's {steps} steps at the "
+            "full rate. Lower it."
+        )
+    return steps
 
 
 def run_steps(
     engine: Engine,
     optimizer: Optimizer,
     data: Split,
-    held_out: Split | None,
     settings: TrainSettings,
-    on_evaluation: Callable[[], None],
+    evaluate: Callable[[], dict[str, float]],
 ) -> Iterator[dict[str, float]]:
     """Train, yielding each step's metrics as it ends."""
     steps = planned_steps(settings, data)
@@ -44,8 +49,6 @@ def run_steps(
             ) from error
         metrics = {"step": step, "epoch": epoch, **metrics, "seconds": time.perf_counter() - start}
 
-        if held_out is not None and (step % eval_every == 0 or step == steps):
-            on_evaluation()
-            results = engine.evaluate(held_out, settings.batch_size)
-            metrics |= {f"eval_{name}": value for name, value in results.items()}
+        if step % eval_every == 0 or step == steps:
+            metrics |= {f"eval_{name}": value for name, value in evaluate().items()}
         yield metrics
