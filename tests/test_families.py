@@ -175,3 +175,11 @@ def test_a_checkpoint_without_a_head_is_refused(tmp_path):
     make_model().model.save_pretrained(tmp_path)
     with pytest.raises(oc.UsageError, match="no weights for lm_head"):
         start("sft", tmp_path, COMPLETIONS)
+
+
+def test_sparse_attention_is_not_padded_once_it_starts_to_select(tokenizer):
+    sizes = {"index_topk": 20, "index_n_heads": 2, "index_head_dim": 16, "num_key_value_heads": 4}
+    sizes |= {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    model = make_model("deepseek_v32", v_head_dim=8, first_k_dense_replace=2, **sizes)
+    engine, batch = start("sft", model, COMPLETIONS)
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))

@@ -30,7 +30,7 @@ class Plan:
     squash: Squash | None
     """None: the model computes its own full logits."""
     alone_from: int | None = None
-    """Sequences this long run alone, because the model's RoPE depends on the longest one."""
+    """Sequences this long run alone, as the model's result depends on a pass's longest one."""
 
 
 @dataclass(frozen=True)

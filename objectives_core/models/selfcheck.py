@@ -125,7 +125,7 @@ def _step_down(module: Any, name: str, fastest: Layout) -> Verdict:
         for plan in [] if problem else dict.fromkeys([Plan(layout, squash), Plan(layout, None)]):
             problem = _disagreement(probe, Runner(module, plan, _FLOAT32), expected)
             if problem is None:
-                plan = replace(plan, alone_from=_rope_rescales_from(module.config))
+                plan = replace(plan, alone_from=_length_matters_from(module.config))
                 return Verdict(plan, _reasons(refused, plan))
         refused.setdefault(str(problem), []).append(layout)
     raise UsageError(f"{name} cannot be run exactly: {problem}. Use another model.")
@@ -136,7 +136,9 @@ def _reasons(refused: dict[str, list[Layout]], plan: Plan) -> list[str]:
     if plan.squash is None:
         reasons.append("full logits, as its head is more than a linear layer, scale and soft cap")
     if plan.alone_from is not None:
-        reasons.append(f"sequences from {plan.alone_from} tokens run alone, as its RoPE rescales")
+        reasons.append(
+            f"sequences from {plan.alone_from} tokens run alone, as their length matters"
+        )
     return reasons
 
 
@@ -186,10 +188,13 @@ def _obstacle_to_flat_rows(module: Any) -> str | None:
     return None
 
 
-def _rope_rescales_from(config: Any) -> int | None:
+def _length_matters_from(config: Any) -> int | None:
+    """Where a result starts to depend on the longest sequence of its pass."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    lengths = []
+    # Sparse attention keeps the top k keys, and how ties fall depends on the padded width.
+    top_k = getattr(config, "index_topk", None)
+    lengths = [top_k] if isinstance(top_k, int) else []
     # Either one set of parameters, or one per layer type.
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         kind = str(each.get("rope_type", ""))
