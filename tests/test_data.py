@@ -123,6 +123,7 @@ def test_column_renames_and_unused_columns():
         (PAIRS[0] | {"chosen": [assistant("a") | {"tool_calls": 5}]}, "tool call without a 'name'"),
         (PAIRS[0] | {"chosen": [assistant("a") | {"train": False}]}, "sets 'train'"),
         (PAIRS[0] | {"chosen": '[{"role": "assistant", "content": '}, "looks like messages"),
+        ({"prompt": [user("Q")], "chosen": [user("R")], "rejected": "a"}, "prompt is not in them"),
         ("text", "a row must be an object"),
     ],
 )

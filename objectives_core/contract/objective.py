@@ -67,9 +67,10 @@ def check_objective(candidate: object) -> type[Objective]:
     if candidate.loss is Objective.loss:
         raise UsageError(f"{title} needs a method `loss(self, batch, policy)`.")
     for method in (candidate.loss, candidate.prepare):
-        if len(inspect.signature(method).parameters) < 2:
+        parameters = inspect.signature(method).parameters.values()
+        if len(parameters) < 2:
             raise UsageError(f"{title}.{method.__name__} must take `self`, then the batch.")
-        for parameter in inspect.signature(method).parameters.values():
+        for parameter in parameters:
             if parameter.default is not parameter.empty:
                 raise UsageError(
                     f"{title}.{method.__name__} gives `{parameter.name}` a default, but each "

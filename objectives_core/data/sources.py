@@ -7,7 +7,6 @@ type inference turns text such as "007" or "2020-01-01" into other things, and n
 import csv
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ import datasets
 import pyarrow.parquet
 
 from objectives_core.errors import UsageError, one_line, suggest
+from objectives_core.hub import could_be_hub_name
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,11 @@ def _open_named(name: str, held_out: bool) -> Rows:
         return Rows(name, _guarded(reader(path), name))
     repository, _, split = name.partition(":")
     folder = Path(os.path.expanduser(repository))
-    if not os.path.isdir(folder) and (
-        reader or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository)
-    ):
+    is_folder = os.path.isdir(folder)
+    if not is_folder and (reader or not could_be_hub_name(repository)):
         raise UsageError(f"{name}: no such file.")
     try:
-        dataset = _load_dataset(str(folder) if os.path.isdir(folder) else repository)
+        dataset = _load_dataset(str(folder) if is_folder else repository)
     except Exception as error:
         raise UsageError(
             f"{name} is not a file, and did not load as a dataset: {one_line(error)}."

@@ -16,6 +16,7 @@ from objectives_core.models.attention import MaskRule, NotSupported
 from objectives_core.models.head import measure_squash
 from objectives_core.models.layout import FLAT_LAYOUTS, Layout
 from objectives_core.models.runner import Limits, Plan, Runner
+from objectives_core.models.sources import is_peft_model
 
 # Relative to the largest value. Rounding in float32 stays well below both.
 _LOGPROB_TOLERANCE = 3e-5
@@ -180,7 +181,7 @@ def _disagreement(probe: _Probe, runner: Runner, expected: _Reading) -> str | No
 
 def _obstacle_to_flat_rows(module: Any) -> str | None:
     """What a short probe could miss."""
-    base = module.get_base_model() if hasattr(module, "get_base_model") else module
+    base = module.get_base_model() if is_peft_model(module) else module
     if "position_ids" not in inspect.signature(base.forward).parameters:
         return "its forward takes no position ids"
     if getattr(base.config.get_text_config(), "attn_temperature_tuning", False):

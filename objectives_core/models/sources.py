@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
 from objectives_core.errors import UsageError, one_line
+from objectives_core.hub import could_be_hub_name
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,12 @@ class ModelSource:
 
     @property
     def has_adapter(self) -> bool:
-        return self.adapter_base is not None or hasattr(self.loaded, "get_base_model")
+        return self.adapter_base is not None or is_peft_model(self.loaded)
+
+
+def is_peft_model(module: Any) -> bool:
+    # Not isinstance: `preview` loads no weights, and should not wait for peft's import.
+    return hasattr(module, "get_base_model")
 
 
 def find_model(source: Any, flag: str) -> ModelSource:
@@ -63,7 +68,7 @@ def _located(name: str, flag: str) -> str:
     if os.path.isdir(folder):
         # An adapter records its base by this name, and must find it from any directory.
         return os.path.realpath(folder)
-    if name.endswith(".jinja") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if name.endswith(".jinja") or not could_be_hub_name(name):
         problem = "this is a file; name its folder" if os.path.exists(folder) else "no such path"
         raise UsageError(f"{flag} {name}: {problem}.")
     return name

@@ -63,7 +63,7 @@ def train(
 
     engine = assemble(inputs, settings, device, display)
     policy = engine.policy.module
-    optimizer = Optimizer(policy, settings, steps, lora=hasattr(policy, "get_base_model"))
+    optimizer = Optimizer(policy, settings, steps)
     order = settings.seed if settings.shuffle else None
     display.say(start_line(engine, rows, settings.batch_size, order, steps))
     chosen = how_it_runs(engine) | {
@@ -78,7 +78,7 @@ def train(
     try:
         with reusing_freed_memory(device), display.progress("step", steps) as bar:
             judge = partial(_judge, engine, held_out, settings.batch_size, display, bar)
-            for metrics in run_steps(engine, optimizer, rows, settings, judge):
+            for metrics in run_steps(engine, optimizer, rows, steps, settings, judge):
                 folder.log(metrics)
                 history.append(metrics)
                 bar.advance(f"loss {metrics['loss']:.4f}")

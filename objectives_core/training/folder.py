@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from objectives_core.errors import UsageError, one_line
-from objectives_core.models.sources import ModelSource
+from objectives_core.models.sources import ModelSource, is_peft_model
 from objectives_core.training.display import Display
 
 FORMAT_VERSION = 1
@@ -68,7 +68,7 @@ class RunFolder:
     def save(self, module: Any, tokenizer: Any) -> None:
         module.save_pretrained(self.path)
         tokenizer.save_pretrained(self.path)
-        if not hasattr(module, "get_base_model"):
+        if not is_peft_model(module):
             # An adapter that is trained on this object next must name these weights as its base.
             module.name_or_path = module.config.name_or_path = str(self.path.resolve())
 

@@ -27,11 +27,11 @@ def run_steps(
     engine: Engine,
     optimizer: Optimizer,
     data: Split,
+    steps: int,
     settings: TrainSettings,
     evaluate: Callable[[], dict[str, float]],
 ) -> Iterator[dict[str, float]]:
     """Train, yielding each step's metrics as it ends."""
-    steps = planned_steps(settings, data)
     eval_every = settings.eval_every or data.batches_per_epoch(settings.batch_size)
     draws = data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
 

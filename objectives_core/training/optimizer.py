@@ -6,14 +6,15 @@ import torch
 from torch import nn
 
 from objectives_core.errors import TrainingError
+from objectives_core.models.sources import is_peft_model
 from objectives_core.settings import TrainSettings
 
 
 class Optimizer:
-    def __init__(self, policy: nn.Module, settings: TrainSettings, steps: int, lora: bool) -> None:
+    def __init__(self, policy: nn.Module, settings: TrainSettings, steps: int) -> None:
         self._parameters = [p for p in policy.parameters() if p.requires_grad]
         self._settings, self._steps = settings, steps
-        default_rate = 1e-4 if lora else 1e-5
+        default_rate = 1e-4 if is_peft_model(policy) else 1e-5
         self.peak_rate = default_rate if settings.learning_rate is None else settings.learning_rate
         self.warmup_steps = steps // 10 if settings.warmup_steps is None else settings.warmup_steps
         matrices = [p for p in self._parameters if p.ndim > 1]
