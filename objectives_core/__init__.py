@@ -9,6 +9,7 @@ _HOMES = {
     "contract.loss": ["Loss"],
     "contract.model": ["Model"],
     "contract.objective": ["Objective"],
+    "contract.pattern": ["Pattern"],
     "contract.schema": [
         "Completion",
         "CompletionList",
@@ -20,11 +21,13 @@ _HOMES = {
         "Transcript",
         "column",
     ],
+    "contract.setup": ["Setup"],
     "contract.standard": ["Demonstrations", "Pairs"],
     "contract.tokens": ["Tokens"],
     "errors": ["TrainingError", "UsageError"],
     "registry": ["get", "names"],
     "training.api": ["Run", "evaluate", "train"],
+    "training.generation": ["generate"],
 }
 
 __all__ = [
@@ -37,9 +40,11 @@ __all__ = [
     "Number",
     "Objective",
     "Pairs",
+    "Pattern",
     "Prompt",
     "Run",
     "Schema",
+    "Setup",
     "Text",
     "Tokens",
     "TrainingError",
@@ -47,6 +52,7 @@ __all__ = [
     "UsageError",
     "column",
     "evaluate",
+    "generate",
     "get",
     "hookimpl",
     "names",
@@ -58,6 +64,7 @@ if TYPE_CHECKING:
     from objectives_core.contract.loss import Loss
     from objectives_core.contract.model import Model
     from objectives_core.contract.objective import Objective
+    from objectives_core.contract.pattern import Pattern
     from objectives_core.contract.schema import (
         Completion,
         CompletionList,
@@ -69,11 +76,13 @@ if TYPE_CHECKING:
         Transcript,
         column,
     )
+    from objectives_core.contract.setup import Setup
     from objectives_core.contract.standard import Demonstrations, Pairs
     from objectives_core.contract.tokens import Tokens
     from objectives_core.errors import TrainingError, UsageError
     from objectives_core.registry import get, names
     from objectives_core.training.api import Run, evaluate, train
+    from objectives_core.training.generation import generate
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """Find objectives through entry points, and build one by name."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
@@ -11,9 +12,16 @@ from pydantic import ValidationError
 
 from objectives_core.contract import hooks
 from objectives_core.contract.objective import Objective, check_objective
+from objectives_core.contract.sums import Combination, term_labels
 from objectives_core.errors import UsageError, explain, one_line, suggest
 
 logger = logging.getLogger(__name__)
+
+_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_TERM = re.compile(
+    rf"\s*(?P<sign>[+-])\s*(?:(?P<before>{_NUMBER})\s*\*\s*)?"
+    rf"(?P<name>[A-Za-z0-9][\w.-]*)(?:\s*\*\s*(?P<after>{_NUMBER}))?"
+)
 
 
 @dataclass(frozen=True)
@@ -85,18 +93,61 @@ def origin(objective: Objective) -> Entry | None:
 
 
 def get(name: str, /, **hyperparameters: Any) -> Objective:
-    """The installed objective of that name, with its hyperparameters validated."""
-    return _build(find(name).objective, hyperparameters)
+    """The installed objective of that name, or a sum such as "a + 0.2*b", validated."""
+    terms = _parse(name)
+    if len(terms) == 1 and terms[0][0] == 1:
+        return _build(find(terms[0][1]).objective, hyperparameters)
+    return _build_sum([(w, find(term).objective, {}) for w, term in terms], hyperparameters)
 
 
 def resolve(objective: str | Objective | type[Objective], changes: dict[str, Any]) -> Objective:
     """An objective from a name, a class or an instance, with `changes` to its hyperparameters."""
     if isinstance(objective, str):
         return get(objective, **changes)
+    if isinstance(objective, Combination):
+        terms = [(weight, type(term), dict(term)) for weight, term in objective.terms]
+        return _build_sum(terms, changes) if changes else objective
     if not isinstance(objective, Objective):
         return _build(check_objective(objective), changes)
     cls = check_objective(type(objective))
     return _build(cls, dict(objective) | changes) if changes else objective
+
+
+def _parse(text: str) -> list[tuple[float, str]]:
+    """The weights and names of a sum. A minus needs a space before it, as names have hyphens."""
+    if not re.search(r"[+*\s]", text):
+        return [(1.0, text)]
+    terms, rest = [], "+" + text
+    while rest.strip():
+        match = _TERM.match(rest)
+        if match is None:
+            raise UsageError(
+                f"Cannot read the objective {text!r}. Write a name, or a sum such as "
+                '"first + 0.2*second".'
+            )
+        weight = float(match["before"] or 1) * float(match["after"] or 1)
+        terms.append((-weight if match["sign"] == "-" else weight, match["name"]))
+        rest = rest[match.end() :]
+    return terms
+
+
+def _build_sum(
+    terms: list[tuple[float, type[Objective], dict[str, Any]]], changes: dict[str, Any]
+) -> Objective:
+    """A change reaches every term that has the hyperparameter, or as `term.name` just one."""
+    labels = term_labels([cls.name for _, cls, _ in terms])
+    known: set[str] = set()
+    built = []
+    for label, (weight, cls, values) in zip(labels, terms, strict=True):
+        keys = {name: name for name in cls.model_fields}
+        keys |= {f"{label}.{name}": name for name in cls.model_fields}
+        known.update(keys)
+        own = {name: changes[key] for key, name in keys.items() if key in changes}
+        built.append((weight, _build(cls, values | own)))
+    total = Combination.of(*built)
+    for key in changes.keys() - known:
+        raise UsageError(f"{total.name}: Unknown hyperparameter '{key}'. {suggest(key, known)}")
+    return total
 
 
 def _build(cls: type[Objective], hyperparameters: dict[str, Any]) -> Objective:

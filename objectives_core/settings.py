@@ -39,17 +39,20 @@ Assignments = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
 Names = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
 # A name or a path; from Python also the loaded object.
 Source = Annotated[Any, BeforeValidator(_as_text)]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16"],
+    Field(description="Of matrix products; `auto` takes bf16 if it measures faster."),
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Field(description="Where to run.")]
 
 
-class DataSettings(BaseModel):
-    """What it takes to turn rows into tokens."""
+class ModelSettings(BaseModel):
+    """What every command that reads a model takes."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: Source = Field(description="A hub name or a folder.")
-    data: Source = Field(description="A JSON, JSONL, CSV or Parquet file, or a hub dataset.")
     set: Assignments = Field({}, description="Set a hyperparameter, such as beta=0.2.")
-    column: Names = Field({}, description="Read a field from another column: FIELD=COLUMN.")
     max_length: int | None = Field(
         None,
         ge=2,
@@ -67,6 +70,30 @@ class DataSettings(BaseModel):
             return cls(**values)
         except ValidationError as error:
             raise UsageError(explain(error, cls, "setting", flag)) from None
+
+
+class DataSettings(ModelSettings):
+    """What it takes to turn rows into tokens."""
+
+    data: Source = Field(description="A JSON, JSONL, CSV or Parquet file, or a hub dataset.")
+    column: Names = Field({}, description="Read a field from another column: FIELD=COLUMN.")
+
+
+class GenerateSettings(ModelSettings):
+    """What it takes to write a reply."""
+
+    prompt: Any = Field(description="The text to answer or go on from.")
+    max_new_tokens: int = Field(128, ge=1, description="Most tokens to write.")
+    temperature: float = Field(0.0, ge=0, description="0 takes the likeliest token.")
+    chat: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="Put the prompt in the chat template; `auto` does so if there is one, "
+        "unless the run trained on plain text.",
+    )
+    objective: Any = Field(None, description="Whose sampler to use. Default: the run's own.")
+    precision: Precision = "auto"
+    device: Device = "auto"
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the draws.")
 
 
 class EvalSettings(DataSettings):
@@ -87,10 +114,8 @@ class EvalSettings(DataSettings):
     layout: Literal["auto", "tree", "packed", "plain"] = Field(
         "auto", description="The fastest layout to try; one that is not exact steps down."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="Of matrix products; `auto` takes bf16 if it measures faster."
-    )
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where to run.")
+    precision: Precision = "auto"
+    device: Device = "auto"
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds row order, LoRA and objectives.")
     quiet: bool = Field(False, description="Print warnings only.")
 

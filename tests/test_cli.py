@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from objectives_core.cli.main import cli
-from objectives_core.models import weights
+from objectives_core.models import loading
 from tiny import PAIRS
 
 
@@ -124,7 +124,7 @@ def test_bad_input_exits_2_before_any_weights_load(
     words, message, model_folder, pairs_file, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(weights, "load", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(loading, "load", lambda *_, **__: pytest.fail("weights were loaded"))
     Path("bad.json").write_text(json.dumps([PAIRS[0], PAIRS[1] | {"rejected": 3}]))
     Path("used").mkdir()
     Path("used/metrics.jsonl").write_text("{}\n")

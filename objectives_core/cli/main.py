@@ -9,7 +9,7 @@ import click
 
 from objectives_core.cli.options import flags_of, given
 from objectives_core.errors import TrainingError, UsageError, printable
-from objectives_core.settings import DataSettings, EvalSettings, TrainSettings
+from objectives_core.settings import DataSettings, EvalSettings, GenerateSettings, TrainSettings
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 
@@ -33,7 +33,7 @@ def cli() -> None:
 @click.argument("name")
 @flags_of(TrainSettings)
 def train(name: str, **flags: Any) -> None:
-    """Train a model with the objective NAME."""
+    """Train a model with the objective NAME, or a sum such as "first + 0.2*second"."""
     from objectives_core.training import api
 
     api.train(name, **given(flags))
@@ -52,6 +52,16 @@ def evaluate(name: str, as_json: bool, **flags: Any) -> None:
     width = max(map(len, results))
     lines = (f"{key:{width}}  {value:.6g}" for key, value in results.items())
     click.echo(to_json(results) if as_json else "\n".join(lines))
+
+
+@cli.command()
+@flags_of(GenerateSettings)
+def generate(**flags: Any) -> None:
+    """Print a model's reply, written with its objective's sampler if that has one."""
+    from objectives_core.training import generation
+
+    reply = generation.generate(**given(flags))
+    click.echo(printable(reply) if sys.stdout.isatty() else reply)
 
 
 @cli.command("list")

@@ -7,12 +7,12 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from objectives_core.settings import DataSettings, flag
+from objectives_core.settings import ModelSettings, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def flags_of(settings: type[DataSettings]) -> Callable[[Command], Command]:
+def flags_of(settings: type[ModelSettings]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         fields = sorted(settings.model_fields.items(), key=lambda item: not item[1].is_required())
         for name, field in reversed(fields):

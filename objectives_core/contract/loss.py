@@ -22,12 +22,14 @@ class Sum:
 
     per_row: Tensor
     tokens: Count | None
+    is_metric: bool = False
+    """A plugin's metric, which a row's weight leaves as it is."""
 
 
 class Loss:
     """Values that are yet to be averaged over the whole batch. Losses add and scale."""
 
-    def __init__(self, _terms: tuple[Sum, ...], _metrics: dict[str, Sum]) -> None:
+    def __init__(self, _terms: tuple[Sum, ...], _metrics: dict[str, tuple[Sum, ...]]) -> None:
         self._terms, self._metrics = _terms, _metrics
 
     @classmethod
@@ -35,7 +37,7 @@ class Loss:
         """The mean over the batch's rows of `values`. It and each metric are `[rows]`."""
         return cls(
             (_row_sum(values, "the loss"),),
-            {name: _detached(_row_sum(x, f"the metric '{name}'")) for name, x in metrics.items()},
+            {name: _metric(_row_sum(x, f"the metric '{name}'")) for name, x in metrics.items()},
         )
 
     @classmethod
@@ -50,7 +52,7 @@ class Loss:
             what = f"the metric '{name}'"
             by_token = isinstance(metric, Tensor) and metric.ndim > 1
             found = _token_sum(metric, field, what) if by_token else _row_sum(metric, what)
-            sums[name] = _detached(found)
+            sums[name] = _metric(found)
         return cls((term,), sums)
 
     def __add__(self, other: "Loss") -> "Loss":
@@ -82,13 +84,46 @@ class Loss:
         return self + -other
 
 
-def parts_of(loss: Loss) -> tuple[tuple[Sum, ...], dict[str, Sum]]:
+def parts_of(loss: Loss) -> tuple[tuple[Sum, ...], dict[str, tuple[Sum, ...]]]:
     """For the engine: the terms, and the metrics by name."""
     return loss._terms, loss._metrics
 
 
-def _detached(metric: Sum) -> Sum:
-    return replace(metric, per_row=metric.per_row.detach())
+def metric_names(loss: Loss) -> list[str]:
+    return list(loss._metrics)
+
+
+def checked(loss: object, rows: int) -> Loss:
+    """Refuse anything but a `Loss` with one value for each row of the micro-batch."""
+    if not isinstance(loss, Loss):
+        raise UsageError(f"`loss` returned a {type(loss).__name__}, not a Loss. {WHY_UNREDUCED}")
+    for name, parts in [("the loss", loss._terms), *loss._metrics.items()]:
+        for part in parts:
+            if len(part.per_row) != rows:
+                raise UsageError(
+                    f"`loss` was given {rows} rows, but returned {len(part.per_row)} values for "
+                    f"{name}. Return one for each row; use 0 for a row that should not count."
+                )
+    return loss
+
+
+def weighted(loss: Loss, weights: Tensor) -> Loss:
+    """Each row's share times its weight. The counts stay as they are."""
+
+    def scaled(parts: tuple[Sum, ...]) -> tuple[Sum, ...]:
+        return tuple(p if p.is_metric else replace(p, per_row=p.per_row * weights) for p in parts)
+
+    return Loss(scaled(loss._terms), {name: scaled(each) for name, each in loss._metrics.items()})
+
+
+def as_term(loss: Loss, label: str, shared: set[str]) -> Loss:
+    """The loss logged under its label, which also goes before the metrics named in `shared`."""
+    metrics = {f"{label}/{n}" if n in shared else n: parts for n, parts in loss._metrics.items()}
+    return Loss(loss._terms, {f"loss/{label}": loss._terms} | metrics)
+
+
+def _metric(values: Sum) -> tuple[Sum, ...]:
+    return (Sum(values.per_row.detach(), values.tokens, is_metric=True),)
 
 
 def _check_unreduced(values: object, what: str) -> None:

@@ -2,13 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
 from objectives_core.contract.loss import Loss
+from objectives_core.contract.model import Model
 from objectives_core.contract.schema import Schema, data_fields
+from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
 
 POLICY = "policy"
@@ -18,9 +20,9 @@ REFERENCE = "reference"
 class Objective(BaseModel):
     """A name, a schema, hyperparameters as pydantic fields, and a loss.
 
-    `loss` and `prepare` ask for models by parameter name: `policy` is the one being trained,
-    `reference` is by default the policy as it started, and any other is frozen and named by
-    the user.
+    `setup`, `prepare` and `loss` ask for models by parameter name: `policy` is the one being
+    trained, `reference` is by default the policy as it started, and any other is frozen and named
+    by the user. Objectives add and scale: `first + 0.2 * second`.
     """
 
     model_config = ConfigDict(
@@ -30,6 +32,9 @@ class Objective(BaseModel):
     name: ClassVar[str]
     schema: ClassVar[type[Schema]]  # type: ignore[assignment]
 
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        """Say what the models need, before they load. Each parameter is a role's `Setup`."""
+
     def prepare(self, batch: Any, *args: Any, **kwargs: Any) -> Schema:
         """See the whole batch once, without gradients, and return the batch that `loss` sees."""
         return batch  # type: ignore[no-any-return]
@@ -38,15 +43,58 @@ class Objective(BaseModel):
         """The unreduced loss of a micro-batch. No row's value may depend on another row."""
         raise NotImplementedError
 
+    def generate(
+        self, prompts: Tokens, policy: Model, *, max_new_tokens: int, temperature: float
+    ) -> Tokens:
+        """How a model trained with this objective writes. The default is token by token."""
+        return policy.sample(prompts, max_new_tokens=max_new_tokens, temperature=temperature)
 
-def roles_of(method: Callable[..., Any]) -> list[str]:
-    """The models that a bound `loss` or `prepare` asks for."""
-    _batch, *rest = inspect.signature(method).parameters.values()
-    return [p.name for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    def __add__(self, other: "Objective") -> "Objective":
+        return _sum((1, self), (1, other)) if isinstance(other, Objective) else NotImplemented
+
+    def __radd__(self, other: int) -> "Objective":
+        # `sum` starts from the integer 0.
+        return self if other == 0 else NotImplemented
+
+    def __sub__(self, other: "Objective") -> "Objective":
+        return _sum((1, self), (-1, other)) if isinstance(other, Objective) else NotImplemented
+
+    def __mul__(self, weight: float) -> "Objective":
+        if not isinstance(weight, int | float):
+            return NotImplemented
+        return _sum((weight, self))
+
+    __rmul__ = __mul__
+
+    def _roles(self, hook: str) -> list[str]:
+        parameters = list(inspect.signature(getattr(self, hook)).parameters.values())
+        models = parameters if hook == "setup" else parameters[1:]
+        return [p.name for p in models if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _sum(*terms: tuple[float, Objective]) -> Objective:
+    from objectives_core.contract.sums import Combination  # It subclasses Objective.
+
+    for _, term in terms:
+        if not isinstance(term, Combination):
+            check_objective(type(term))
+    return Combination.of(*terms)
+
+
+def roles_of(objective: Objective, hook: str) -> list[str]:
+    """The models that `setup`, `prepare` or `loss` asks for."""
+    return objective._roles(hook)
 
 
 def roles(objective: Objective) -> list[str]:
-    return list(dict.fromkeys([POLICY, *roles_of(objective.prepare), *roles_of(objective.loss)]))
+    asked = (role for hook in ("prepare", "loss", "setup") for role in roles_of(objective, hook))
+    return list(dict.fromkeys([POLICY, *asked]))
+
+
+def call(objective: Objective, hook: str, models: Mapping[str, Any], *batch: Schema) -> Any:
+    """Call a hook with the models that it asks for."""
+    asked = {role: models[role] for role in roles_of(objective, hook)}
+    return getattr(objective, hook)(*batch, **asked)
 
 
 def check_objective(candidate: object) -> type[Objective]:
@@ -66,9 +114,9 @@ def check_objective(candidate: object) -> type[Objective]:
     data_fields(schema)
     if candidate.loss is Objective.loss:
         raise UsageError(f"{title} needs a method `loss(self, batch, policy)`.")
-    for method in (candidate.loss, candidate.prepare):
+    for method in (candidate.loss, candidate.prepare, candidate.setup):
         parameters = inspect.signature(method).parameters.values()
-        if len(parameters) < 2:
+        if len(parameters) < 2 and method is not candidate.setup:
             raise UsageError(f"{title}.{method.__name__} must take `self`, then the batch.")
         for parameter in parameters:
             if parameter.default is not parameter.empty:

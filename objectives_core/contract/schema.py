@@ -4,8 +4,10 @@ import dataclasses
 import enum
 from typing import Annotated, Any, Self, dataclass_transform, get_origin, get_type_hints
 
+import torch
 from torch import Tensor
 
+from objectives_core.contract.randomness import new_stream
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
 
@@ -33,10 +35,17 @@ Number = Annotated[Tensor, Kind.NUMBER]
 Flag = Annotated[Tensor, Kind.FLAG]
 Text = Annotated[list[str], Kind.TEXT]
 
+WEIGHT = "weight"
 
-def column(*aliases: str, default: float | bool | str | None = None) -> Any:
-    """Give a field other column names to try, or a value for rows that lack it."""
-    return dataclasses.field(metadata={"aliases": aliases, "default": default})
+
+def column(
+    *aliases: str, default: float | bool | str | None = None, in_sums: str | None = None
+) -> Any:
+    """Give a field other column names to try, or a value for rows that lack it.
+
+    `in_sums` names a reply that this one stands for when another term of a sum has it.
+    """
+    return dataclasses.field(metadata={"aliases": aliases, "default": default, "in_sums": in_sums})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(column,))
@@ -60,6 +69,10 @@ class Schema(_Record):
         """A copy with some fields changed, for `prepare` to return."""
         return dataclasses.replace(self, **fields)
 
+    def generators(self) -> list[torch.Generator]:
+        """A fresh CPU generator per row, from the run's seed, the step and the row's `index`."""
+        return [new_stream(b"row %d" % index) for index in self.index.tolist()]
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -72,6 +85,7 @@ class DataField:
     kind: Kind
     aliases: tuple[str, ...]
     default: float | bool | str | None
+    in_sums: str | None = None
 
 
 def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
@@ -89,7 +103,8 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
             default: Any = field.default if plain_default else field.metadata.get("default")
             if default is not None and kind in TOKEN_KINDS:
                 raise UsageError(f"{where}: only a Number, Flag or Text can have a default.")
-            found.append(DataField(field.name, kind, field.metadata.get("aliases", ()), default))
+            aliases, in_sums = field.metadata.get("aliases", ()), field.metadata.get("in_sums")
+            found.append(DataField(field.name, kind, aliases, default, in_sums))
         elif any(get_origin(part) is Annotated for part in getattr(hint, "__args__", ())):
             raise UsageError(
                 f"{where}: a column's type cannot be wrapped in another. "
@@ -106,3 +121,8 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
     if not found:
         raise UsageError(f"{schema.__name__} has no field that is read from the data.")
     return tuple(found)
+
+
+def reads_weight(schema: type[Schema]) -> bool:
+    """A schema that reads the column itself decides what it means, and the engine keeps out."""
+    return any(WEIGHT in (field.name, *field.aliases) for field in data_fields(schema))

@@ -15,4 +15,4 @@ class Demonstrations(Schema):
     """What to imitate: a prompt's completion, a conversation's assistant turns, or plain text."""
 
     prompt: Prompt = column("conversations", "messages")
-    completion: Transcript = column("messages", "conversations", "text")
+    completion: Transcript = column("messages", "conversations", "text", in_sums="chosen")

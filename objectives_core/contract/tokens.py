@@ -1,18 +1,17 @@
 """A batch's token field: sequences, and which of their tokens count."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from objectives_core.contract.pattern import Ints as Ints
+from objectives_core.contract.pattern import Pattern, Wiring
 from objectives_core.errors import UsageError
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +20,35 @@ class TokenSequence:
 
     ids: Ints
     scored: Ints
+    wiring: Wiring | None = None
+    """If it comes from a pattern. `scored` then holds the outputs, in the pattern's order."""
 
     @classmethod
     def of(cls, ids: Iterable[int], scored: Iterable[int]) -> Self:
         return cls(np.fromiter(ids, np.int64), np.fromiter(scored, np.int64))
+
+    @property
+    def targets(self) -> Ints:
+        return self.ids[self.scored] if self.wiring is None else self.wiring.targets
+
+    @property
+    def sources(self) -> Ints:
+        """The places whose outputs predict the targets."""
+        return self.scored - 1 if self.wiring is None else self.scored
+
+    @property
+    def inputs(self) -> Ints:
+        """What must run. In causal order, tokens from the last scored one on predict nothing."""
+        return self.ids[: self.scored[-1]] if self.wiring is None else self.ids
+
+    @property
+    def can_run(self) -> bool:
+        return len(self.scored) > 0 and self.sources[0] >= 0
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for sequences that give a model the same input, whatever they score."""
+        return self.ids.tobytes() if self.wiring is None else self.wiring
 
 
 Rows = tuple[tuple[TokenSequence, ...], ...]
@@ -62,6 +86,22 @@ class Tokens:
         )
         self._set(rows, _row_shape(rows, grouped=False), torch.device(device), None)
 
+    @classmethod
+    def from_patterns(
+        cls, patterns: Sequence[Pattern], *, device: torch.device | str = "cpu"
+    ) -> "Tokens":
+        """A field whose rows bring their own attention. Its scored ids are their targets."""
+
+        def ints(values: Tensor) -> Ints:
+            return values.cpu().numpy().astype(np.int64)
+
+        def sequence(p: Pattern) -> TokenSequence:
+            wiring = Wiring(ints(p.positions), p.sees.cpu().numpy().copy(), ints(p.targets))
+            return TokenSequence(ints(p.ids), ints(p.outputs), wiring)
+
+        rows = tuple((sequence(pattern),) for pattern in patterns)
+        return collect(rows, grouped=False, device=torch.device(device))
+
     def _set(
         self, rows: Rows, shape: tuple[int, ...], device: torch.device, count: Count | None
     ) -> Self:
@@ -96,20 +136,26 @@ class Tokens:
     @cached_property
     def ids(self) -> Tensor:
         """`[rows, tokens]`: the scored tokens."""
-        flat = [torch.from_numpy(s.ids[s.scored]) for s in sequences_of(self)]
+        flat = [torch.from_numpy(s.targets) for s in sequences_of(self)]
+        return spread(self, torch.cat(flat).to(self._device))
+
+    @cached_property
+    def places(self) -> Tensor:
+        """`[rows, tokens]`: where in its whole sequence each scored token stands, from 0."""
+        flat = [torch.from_numpy(s.scored) for s in sequences_of(self)]
         return spread(self, torch.cat(flat).to(self._device))
 
     def tolist(self, *, context: bool = False) -> list[Any]:
         """Each row's scored ids, or with `context` its whole sequence."""
-        lists = [
-            [(s.ids if context else s.ids[s.scored]).tolist() for s in row] for row in self._rows
-        ]
+        lists = [[(s.ids if context else s.targets).tolist() for s in row] for row in self._rows]
         return lists if self._grouped else [only for (only,) in lists]
 
     def followed_by(self, completions: "Tokens | Sequence[Sequence[int]]") -> "Tokens":
         """A new field in which these sequences are the context and `completions` are scored."""
         if self._grouped or (isinstance(completions, Tokens) and completions._grouped):
             raise UsageError("followed_by takes one sequence per row, not a CompletionList.")
+        if any(sequence.wiring for sequence in sequences_of(self)):
+            raise UsageError("followed_by takes sequences in causal order, not patterns.")
         tails = completions.tolist() if isinstance(completions, Tokens) else completions
         if len(tails) != len(self):
             raise UsageError(f"followed_by got {len(tails)} completions for {len(self)} rows.")
@@ -162,7 +208,16 @@ def whole_batch_count(field: Tokens) -> Count | None:
 def spread(field: Tokens, values: Tensor) -> Tensor:
     """One value per scored token, in order, as the field's zero-padded tensor."""
     mask = field.mask.to(values.device)
-    return values.new_zeros(mask.shape).masked_scatter(mask, values)
+    return values.new_zeros((*mask.shape, *values.shape[1:])).index_put((mask,), values)
+
+
+def to_run(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
+    """Of the sequences with the same input, the one that needs the most of it."""
+    longest: dict[Hashable, TokenSequence] = {}
+    for each in sequences:
+        if each.can_run and len(each.inputs) > len(longest.setdefault(each.key, each).inputs):
+            longest[each.key] = each
+    return list(longest.values())
 
 
 def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:

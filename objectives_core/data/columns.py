@@ -8,6 +8,7 @@ from objectives_core.errors import UsageError, suggest
 
 # Columns that shape how a conversation is rendered, whatever the schema.
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+ID_COLUMNS = ("input_ids", "attention_mask", "position_ids")
 
 
 class ColumnMap:
@@ -16,7 +17,7 @@ class ColumnMap:
     def __init__(self, fields: tuple[DataField, ...], renames: Mapping[str, str]) -> None:
         names = {name for field in fields for name in (field.name, *field.aliases)}
         for name in renames:
-            if name not in (*names, *CHAT_COLUMNS):
+            if name not in (*names, *CHAT_COLUMNS, *ID_COLUMNS):
                 raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")
         # The prompt picks last: a conversation is the prompt only beside another reply.
         self._fields = sorted(fields, key=lambda field: field.kind is Kind.PROMPT)
@@ -29,6 +30,9 @@ class ColumnMap:
 
     def unused(self) -> list[str]:
         return sorted(self._seen - self._used)
+
+    def mark_used(self, columns: set[str]) -> None:
+        self._used |= columns
 
     def check_renames(self, source: str) -> None:
         """Once all rows are read: a --column for an optional field must have matched some."""

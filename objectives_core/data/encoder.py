@@ -25,19 +25,26 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, *, scoring: bool = False) -> None:
+        """With `scoring` the model reads whole sequences, so a first token needs no context."""
+        self.scoring, self.saw_conversation = scoring, False
         self._tokenizer, self._template = tokenizer, Template(tokenizer)
         # What the tokenizer itself puts before a text: its BOS, or nothing.
         bare = self._encode("a")
         dressed = tokenizer.encode("a", add_special_tokens=True)
         self._lead: list[int] = dressed[: dressed.index(bare[0])] if bare else []
+        # An encoder has no EOS, and closes a text with a token such as [SEP].
+        trail = dressed[len(self._lead) + len(bare) :] if scoring else []
+        self._end: int | None = trail[-1] if trail else tokenizer.eos_token_id
+        self.pad_id: int | None = tokenizer.pad_token_id if scoring else None
+        """A classifier's own forward skips this token at a sequence's end."""
 
     def text(self, prompt: str, reply: str | None) -> Encoded:
         """`reply` and an EOS are scored. With None there is only the prompt."""
         prompt_ids = self._encode_text(prompt)
         if reply is None:
             return Encoded(TokenSequence.of(prompt_ids, ()), prompt)
-        ids, end = self._encode_text(prompt + reply), self._tokenizer.eos_token_id
+        ids, end = self._encode_text(prompt + reply), self._end
         start = common_prefix(prompt_ids, ids)
         if end is not None and (ids[-1:] != [end] or start == len(ids)):
             ids.append(end)
@@ -58,6 +65,7 @@ class Encoder:
         remark: Callable[[Remark], None],
     ) -> Encoded:
         """Score the assistant turns from message `first_reply` on; with none, prompt for one."""
+        self.saw_conversation = True
         whole, spans = self._template.lay_out(conversation, first_reply, options, remark)
         ids = self._encode(whole)
         scored = np.zeros(len(ids), bool)

@@ -11,7 +11,8 @@ from objectives_core.contract.schema import DataField, Kind
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.data.encoder import Encoder
 from objectives_core.data.messages import text_or_conversation
-from objectives_core.data.replies import Reply, encode_row
+from objectives_core.data.pretokenised import Ids
+from objectives_core.data.replies import Reply, encode_row, join_ids
 from objectives_core.data.report import Remark
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -36,17 +37,23 @@ def make_record(
         if field.kind in _SCALARS:
             record[name] = _SCALARS[field.kind](value, name)
         elif field.kind is Kind.PROMPT:
-            prompt_field = name
-            prompt = None if value is None else text_or_conversation(value, name)
+            prompt_field, prompt = name, value
         else:
             record[name] = []
-            for item in _items(value, name) if field.kind is Kind.COMPLETION_LIST else [value]:
-                content = text_or_conversation(item, name)
-                replies.append(Reply(name, content, field.kind is Kind.TRANSCRIPT))
+            items = _items(value, name) if field.kind is Kind.COMPLETION_LIST else [value]
+            replies += [(field, item) for item in items]
     if prompt is None and not replies:
         return record
 
-    prompt_tokens, whole = encode_row(encoder, prompt, replies, row, remark)
+    if isinstance(replies[0][1] if replies else prompt, Ids):
+        prompt_tokens, whole = join_ids(encoder, prompt, [item for _, item in replies], remark)
+    else:
+        opening = None if prompt is None else text_or_conversation(prompt, str(prompt_field))
+        texts = [
+            Reply(f.name, text_or_conversation(item, f.name), f.kind is Kind.TRANSCRIPT)
+            for f, item in replies
+        ]
+        prompt_tokens, whole = encode_row(encoder, opening, texts, row, remark)
     if not all(len(sequence.scored) for sequence in whole or [prompt_tokens]):
         remark(Remark.NOTHING_TO_SCORE)
         return None
@@ -60,8 +67,8 @@ def make_record(
         remark(Remark.IDENTICAL)
     if prompt_field is not None:
         record[prompt_field] = [prompt_tokens]
-    for reply, sequence in zip(replies, kept, strict=True):
-        record[reply.field].append(sequence)
+    for (field, _), sequence in zip(replies, kept, strict=True):
+        record[field.name].append(sequence)
     return record
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from objectives_core.contract.tokens import TokenSequence, common_prefix
+from objectives_core.contract.tokens import Ints, TokenSequence, common_prefix
 from objectives_core.data.encoder import Encoded, Encoder
 from objectives_core.data.messages import Conversation, parse_json, tool_list
+from objectives_core.data.pretokenised import Ids
 from objectives_core.data.report import Remark
 from objectives_core.data.template import ChatOptions
 
@@ -44,12 +45,9 @@ def encode_row(
     if not all(len(sequence.scored) for sequence in sequences):
         raise ValueError("a reply has no tokens, and the tokenizer has no EOS to end it with")
 
-    shared = min(common_prefix(sequences[0].ids, sequence.ids) for sequence in sequences)
     if prompt is None and len(texts) == len(replies) > 1:
-        # The prompt is what the texts have in common, short of each one's last token.
-        boundary = min(shared, *(len(sequence.ids) - 1 for sequence in sequences))
-        sequences = [TokenSequence(s.ids, np.arange(boundary, len(s.ids))) for s in sequences]
-    boundary = min(shared, *(int(sequence.scored[0]) for sequence in sequences))
+        sequences = _after_common_start([sequence.ids for sequence in sequences])
+    boundary = _prompt_length(sequences)
     if _share_a_prompt(encoded):
         # One reply may merge with the prompt's last token, or skip a tag that the generation
         # prompt opens. All are scored from the same place.
@@ -57,18 +55,63 @@ def encode_row(
             TokenSequence(s.ids, np.concatenate([np.arange(boundary, s.scored[0]), s.scored]))
             for s in sequences
         ]
+    return _with_context(encoder, sequences, len(replies) == 1 and not prompt, remark)
 
-    if any(sequence.scored[0] == 0 for sequence in sequences):
-        # Nothing predicts a first token. In a document it is left as context; in a reply it
-        # may be all that matters, so it gets a context.
-        boundary = 1
-        if len(replies) == 1 and not prompt:
-            sequences = [TokenSequence(s.ids, s.scored[1:]) for s in sequences]
-        else:
-            remark(Remark.EMPTY_PROMPT)
-            start = encoder.start_token()
-            sequences = [TokenSequence(np.insert(s.ids, 0, start), s.scored + 1) for s in sequences]
-    return _as_prompt(sequences[0].ids[:boundary]), sequences
+
+def join_ids(
+    encoder: Encoder, prompt: Ids | None, replies: list[Ids], remark: Callable[[Remark], None]
+) -> tuple[TokenSequence, list[TokenSequence]]:
+    """As `encode_row`, for ids. They are taken as they are, with no BOS or EOS added."""
+    opening = np.empty(0, np.int64) if prompt is None else prompt.ids
+    if not replies:
+        return _as_prompt(opening), []
+    if len(opening) and all(common_prefix(opening, r.ids) == len(opening) for r in replies):
+        remark(Remark.REPEATS_PROMPT)
+    sequences = [
+        TokenSequence(
+            np.concatenate([opening, reply.ids]),
+            len(opening) + (np.arange(len(reply.ids)) if reply.scored is None else reply.scored),
+        )
+        for reply in replies
+    ]
+    if not all(len(sequence.scored) for sequence in sequences):
+        return _as_prompt(opening), sequences
+    marked = any(reply.scored is not None for reply in replies)
+    if prompt is None and len(replies) > 1 and not marked:
+        sequences = _after_common_start([sequence.ids for sequence in sequences])
+    return _with_context(encoder, sequences, len(replies) == 1 or marked, remark)
+
+
+def _after_common_start(texts: list[Ints]) -> list[TokenSequence]:
+    """The prompt is what the texts have in common, short of each one's last token."""
+    boundary = min(min(common_prefix(texts[0], ids), len(ids) - 1) for ids in texts)
+    return [TokenSequence(ids, np.arange(boundary, len(ids))) for ids in texts]
+
+
+def _prompt_length(sequences: list[TokenSequence]) -> int:
+    return min(min(common_prefix(sequences[0].ids, s.ids), int(s.scored[0])) for s in sequences)
+
+
+def _with_context(
+    encoder: Encoder,
+    sequences: list[TokenSequence],
+    is_document: bool,
+    remark: Callable[[Remark], None],
+) -> tuple[TokenSequence, list[TokenSequence]]:
+    """Nothing predicts a first token. In a document it is left as context; in a reply it may be
+    all that matters, so it gets a context."""
+    if boundary := _prompt_length(sequences):
+        return _as_prompt(sequences[0].ids[:boundary]), sequences
+    if all(sequence.scored[0] > 0 for sequence in sequences):
+        return _as_prompt(sequences[0].ids[:0]), sequences
+    if is_document or encoder.scoring:
+        sequences = [TokenSequence(s.ids, s.scored[s.scored > 0]) for s in sequences]
+    else:
+        remark(Remark.EMPTY_PROMPT)
+        start = encoder.start_token()
+        sequences = [TokenSequence(np.insert(s.ids, 0, start), s.scored + 1) for s in sequences]
+    shared = all(sequence.ids[0] == sequences[0].ids[0] for sequence in sequences)
+    return _as_prompt(sequences[0].ids[: int(shared)]), sequences
 
 
 def _share_a_prompt(encoded: list[Encoded]) -> bool:

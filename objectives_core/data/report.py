@@ -17,6 +17,8 @@ class Remark(enum.Enum):
     OMITTED = "with text that the chat template leaves out, such as thinking"
     NO_STOP = "with a reply that the chat template does not close, so nothing teaches it to end"
     TOOLS_AS_TEXT = "with tools written into the messages as JSON, as the chat template has none"
+    UNPADDED = "with pad tokens at the end and no attention mask; those tokens are left out"
+    UNPACKED = "unpacked into several rows each, which --batch-size counts one by one"
     CHAT_COLUMNS_UNUSED = "with 'system' or 'tools' left unused, as they are not conversations"
 
 
@@ -25,6 +27,7 @@ class Report:
     source: str
     max_length: int
     rows_read: int = 0
+    weighted: bool = False
     unused_columns: list[str] = field(default_factory=list)
     remarks: defaultdict[Remark, list[int]] = field(default_factory=lambda: defaultdict(list))
 
@@ -48,6 +51,8 @@ class Report:
             for remark in Remark
             if (rows := self.remarks[remark])
         ]
+        if self.weighted:
+            lines.append(f"{self.source}: each row's loss is scaled by its 'weight'.")
         if self.unused_columns:
             lines.append(f"{self.source}: columns not read: {', '.join(self.unused_columns)}.")
         return lines

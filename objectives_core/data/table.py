@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import weakref
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,19 @@ import torch
 from datasets import Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 
-from objectives_core.contract.schema import TOKEN_KINDS, Kind, Schema, data_fields
+from objectives_core.contract.schema import (
+    TOKEN_KINDS,
+    WEIGHT,
+    DataField,
+    Kind,
+    Schema,
+    data_fields,
+    reads_weight,
+)
 from objectives_core.contract.tokens import TokenSequence, collect
 from objectives_core.data.columns import ColumnMap
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.pretokenised import unpack
 from objectives_core.data.records import make_record
 from objectives_core.data.report import Report
 from objectives_core.data.sources import Rows
@@ -24,6 +34,7 @@ from objectives_core.errors import UsageError
 
 _SEQUENCES = List({"ids": List(Value("int32")), "scored": List(Value("int32"))})
 _SCALAR_TYPES = {Kind.NUMBER: "float32", Kind.FLAG: "bool", Kind.TEXT: "string"}
+_WEIGHT = DataField(WEIGHT, Kind.NUMBER, (), 1.0)
 
 
 class TokenTable:
@@ -36,12 +47,16 @@ class TokenTable:
         tokenizer: Any,
         max_length: int,
         renames: Mapping[str, str],
+        *,
+        scoring: bool = False,
     ) -> None:
         self.report = Report(rows.name, max_length)
         self.longest = 0
         self.highest_id = 0
         self._schema = schema
         self._fields = data_fields(schema)
+        self._weights = array("f")
+        encoder = Encoder(tokenizer, scoring=scoring)
 
         folder = tempfile.mkdtemp(prefix="objectives-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -53,10 +68,14 @@ class TokenTable:
             for field in self._fields
         }
         with ArrowWriter(features=Features(index=Value("int64"), **features), path=path) as writer:
-            for record in self._records(rows, Encoder(tokenizer), renames):
+            for record in self._records(rows, encoder, renames):
                 writer.write(self._storable(record))
-            writer.finalize()
-        if not self.report.counts()["kept"]:
+            kept, _ = writer.finalize()
+        self.has_conversations = encoder.saw_conversation
+        self.report.weighted = any(weight != 1 for weight in self._weights)
+        self.weights = torch.tensor(self._weights) if self.report.weighted else None
+        """By `index`. None if all are 1."""
+        if not kept:
             reasons = " ".join(self.report.lines())
             raise UsageError(f"{rows.name} has no rows to use. {reasons}".strip())
         self._dataset = Dataset.from_file(path)
@@ -84,22 +103,35 @@ class TokenTable:
     def _records(
         self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
     ) -> Iterator[dict[str, Any]]:
-        columns, report = ColumnMap(self._fields, renames), self.report
+        fields = self._fields if reads_weight(self._schema) else (*self._fields, _WEIGHT)
+        columns, report = ColumnMap(fields, renames), self.report
         for index, (original, line) in enumerate(rows.items):
             report.rows_read += 1
             try:
                 if not isinstance(original, Mapping):
                     raise ValueError(f"a row must be an object of columns, not {original!r:.60}")
                 row = self._transformed(columns.rename(original))
-                values = columns.read(row, original)
                 remark = partial(report.add, index=index)
-                record = make_record(self._fields, values, row, encoder, report.max_length, remark)
+                unpacked, used = unpack(row, self._fields, encoder.pad_id, remark)
+                columns.mark_used(used)
+                records = [
+                    make_record(
+                        fields,
+                        columns.read(each, original),
+                        each,
+                        encoder,
+                        report.max_length,
+                        remark,
+                    )
+                    for each in unpacked
+                ]
+                kept = [record for record in records if record is not None]
+                self._weights.append(_take_weight(kept) if fields is not self._fields else 1)
             except ValueError as error:
                 on_line = f" (line {line})" if line not in (None, index + 1) else ""
                 reason = str(error).rstrip(".")
                 raise UsageError(f"{rows.name}, row {index + 1}{on_line}: {reason}.") from error
-            if record is not None:
-                yield record | {"index": index}
+            yield from (record | {"index": index} for record in kept)
         if report.rows_read:
             columns.check_renames(rows.name)
         if not self._has_transform():
@@ -131,3 +163,14 @@ class TokenTable:
                     {"ids": s.ids.tolist(), "scored": s.scored.tolist()} for s in sequences
                 ]
         return record
+
+
+def _take_weight(records: list[dict[str, Any]]) -> float:
+    """The weight of one row of the data, which is kept apart from the rows that it gave."""
+    weight: float = max((record.pop(WEIGHT) for record in records), default=1.0)
+    if weight < 0:
+        raise ValueError(
+            f"'{WEIGHT}' scales the row's loss, so it cannot be {weight}. "
+            "If the column means something else, rename it"
+        )
+    return weight

@@ -7,6 +7,7 @@ window or chunking, with no table of model names.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,12 @@ class SegmentIndex:
         self.queries = [segment.length for segment in segments]
         self.keys = [len(segment.path) for segment in segments]
         paths = np.concatenate([segment.path for segment in segments])
-        self.gather = torch.from_numpy(paths).to(device) if self.keys != self.queries else None
+        in_place = np.array_equal(paths, np.arange(sum(self.queries)))
+        self.gather = None if in_place else torch.from_numpy(paths).to(device)
+        self.patterns = [
+            None if s.sees is None else torch.where(torch.tensor(s.sees, device=device), 0, -inf)
+            for s in segments
+        ]
         self.calls = 0
 
     def keys_by_segment(self, states: Tensor) -> tuple[Tensor, ...]:
@@ -61,7 +67,7 @@ class MaskRule:
             query = key[..., keys - queries :].transpose(2, 3)
             first = key[..., :1]
             allowed = self._allows(first, first, query, key)[0, 0]
-            self._made[queries, keys] = torch.where(allowed, 0.0, -torch.inf).to(like.dtype)
+            self._made[queries, keys] = torch.where(allowed, 0.0, -inf).to(like.dtype)
         return self._made[queries, keys]
 
 
@@ -93,9 +99,10 @@ def _attend(
         query.split(segment_index.queries, dim=2),
         segment_index.keys_by_segment(key),
         segment_index.keys_by_segment(value),
+        segment_index.patterns,
         strict=True,
     )
-    outputs = [_attend_segment(*qkv, attention_mask, scaling, softcap) for qkv in segments]
+    outputs = [_attend_segment(*each, attention_mask, scaling, softcap) for each in segments]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 
@@ -103,20 +110,26 @@ def _attend_segment(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    pattern: Tensor | None,
     rule: MaskRule,
     scaling: float | None,
     softcap: float | None,
 ) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
+    if pattern is not None:
+        mask = pattern.to(query.dtype)
+    elif softcap is None and rule.is_causal and queries == keys:
+        mask = None
+    else:
+        mask = rule.additive(queries, keys, query)
     # Not every fused CUDA kernel takes grouped heads, and the unfused one keeps all the scores.
     if (softcap is not None or query.is_cuda) and query.shape[1] != key.shape[1]:
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    if softcap is not None:
+    if softcap is not None and mask is not None:
         scores = query @ key.mT * (query.shape[-1] ** -0.5 if scaling is None else scaling)
-        scores = torch.tanh(scores / softcap) * softcap + rule.additive(queries, keys, query)
+        scores = torch.tanh(scores / softcap) * softcap + mask
         return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    mask = None if rule.is_causal and queries == keys else rule.additive(queries, keys, query)
     grouped = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scaling, enable_gqa=grouped

@@ -23,6 +23,11 @@ class Squash:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return (logits * (self.scale / self.cap)).tanh() * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
     def tempered(self, temperature: float) -> "Squash":
         return Squash(self.scale / temperature, self.cap and self.cap / temperature)
 
@@ -57,6 +62,12 @@ def head_logprobs(
     return logprobs
 
 
+def chunks_of(tokens: int, width: int, device: torch.device) -> Iterator[slice]:
+    most = max(1, CHUNK_LOGITS[device.type] // width)
+    size = -(-tokens // -(-tokens // most))  # Evenly, so that no chunk is a sliver.
+    return (slice(start, start + size) for start in range(0, tokens, size))
+
+
 class _Chunks:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, squash: Squash, dtype: torch.dtype
@@ -66,9 +77,7 @@ class _Chunks:
         self._squash = squash
 
     def over(self, tokens: int) -> Iterator[slice]:
-        most = max(1, CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
-        size = -(-tokens // -(-tokens // most))  # Evenly, so that no chunk is a sliver.
-        return (slice(start, start + size) for start in range(0, tokens, size))
+        return chunks_of(tokens, len(self.weight), self.weight.device)
 
     def score(self, hidden: Tensor, targets: Tensor, slopes: bool) -> tuple[Tensor, Tensor]:
         """The log-probs; with `slopes` also their derivative by the head's output, over -scale."""

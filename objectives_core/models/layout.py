@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from objectives_core.contract.pattern import Bools
 from objectives_core.contract.tokens import Ints, TokenSequence, common_prefix
 
 
@@ -22,6 +23,8 @@ class Layout(enum.StrEnum):
 
 
 FLAT_LAYOUTS = (Layout.TREE, Layout.PACKED)
+# A pattern attends in runs of this many tokens, each to just the keys that one of them sees.
+PATTERN_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Segment:
 
     length: int
     path: Ints
+    sees: Bools | None = None
+    """`[length, path]`, in place of the model's own mask. The path is then in any order."""
 
 
 @dataclass(frozen=True)
@@ -45,31 +50,45 @@ def _walk(sequences: Sequence[TokenSequence], share: bool) -> Iterator[tuple[int
     """Each sequence's number, its inputs, and how many of them the one before it has too.
 
     In sorted order, a sequence's longest common prefix is with its neighbour, so this walks the
-    prefix tree depth first. Tokens from the last scored one on predict nothing and are left out.
+    prefix tree depth first. A pattern shares nothing.
     """
-    inputs = [sequence.ids[: sequence.scored[-1]] for sequence in sequences]
+    inputs = [sequence.inputs for sequence in sequences]
     order: Sequence[int] = range(len(inputs))
     if share:
         order = sorted(order, key=lambda number: inputs[number].astype(">u4").tobytes())
     previous = np.empty(0, np.int64)
     for number in order:
-        yield number, inputs[number], common_prefix(previous, inputs[number]) if share else 0
-        previous = inputs[number]
+        causal = sequences[number].wiring is None
+        shared = common_prefix(previous, inputs[number]) if share and causal else 0
+        yield number, inputs[number], shared
+        previous = inputs[number] if causal else previous[:0]
 
 
 def flatten(sequences: Sequence[TokenSequence], share: bool) -> FlatRow:
-    ids, positions, segments, paths = [], [], [], {}
+    segments: list[Segment] = []
+    ids, positions, paths = [], [], {}
     path, used = np.empty(0, np.int64), 0
     for number, inputs, shared in _walk(sequences, share):
         new = len(inputs) - shared
         paths[number] = path = np.concatenate([path[:shared], np.arange(used, used + new)])
         used += new
-        if new:
+        if wiring := sequences[number].wiring:
+            ids.append(inputs)
+            positions.append(wiring.positions)
+            segments += _pattern_segments(wiring.sees, path)
+        elif new:
             ids.append(inputs[shared:])
             positions.append(np.arange(shared, len(inputs)))
             segments.append(Segment(new, path))
     in_order = [paths[number] for number in range(len(sequences))]
     return FlatRow(np.concatenate(ids), np.concatenate(positions), segments, in_order)
+
+
+def _pattern_segments(sees: Bools, path: Ints) -> Iterator[Segment]:
+    for start in range(0, len(sees), PATTERN_RUN):
+        run = sees[start : start + PATTERN_RUN]
+        seen = np.flatnonzero(run.any(0))
+        yield Segment(len(run), path[seen], run[:, seen])
 
 
 def tokens_run(sequences: Sequence[TokenSequence], layout: Layout) -> int:

@@ -1,7 +1,7 @@
-"""The root module: sequences in, log-probabilities of their scored tokens out."""
+"""The root module: sequences in, the states before the head and what the head makes of them out."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ class Plan:
 
     layout: Layout
     squash: Squash | None
-    """None: the model computes its own full logits."""
+    """None: the model applies its own head."""
     alone_from: int | None = None
     """Sequences this long run alone, as the model's result depends on a pass's longest one."""
 
@@ -40,8 +40,17 @@ class Limits:
     checkpointing: str
 
 
+@dataclass(frozen=True, eq=False)
+class Located:
+    """One sequence in a pass: `states[path[t]]` is the output at its token t."""
+
+    states: Tensor
+    """What the head is given, or the logits if the model applies its own."""
+    path: Ints
+
+
 class Runner(nn.Module):
-    """Its forward covers backbone and head, so wrappers that act on calls see all of the work."""
+    """A causal language model. Its forward gives log-probabilities."""
 
     def __init__(self, module: Any, plan: Plan, limits: Limits) -> None:
         super().__init__()
@@ -57,57 +66,91 @@ class Runner(nn.Module):
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[Tensor]:
         """One float32 tensor per sequence. Each must score a token, and not its first."""
-        alone_from = 0 if self.plan.layout is Layout.SINGLE else self.plan.alone_from
-        alone = [s for s in sequences if alone_from is not None and len(s.ids) >= alone_from]
-        together = [s for s in sequences if s not in alone]
-        results: dict[TokenSequence, Tensor] = {}
-        if together:
-            results.update(self._pass(together, self.plan.layout, temperature))
-        for sequence in alone:
-            if self.plan.alone_from is not None:
-                # Dynamic RoPE keeps the scale of the longest input so far, until a short one.
-                with torch.no_grad():
-                    self.module(input_ids=self._tensor(sequence.ids[None, :1]), use_cache=False)
-            results.update(self._pass([sequence], Layout.PLAIN, temperature))
-        return [results[sequence] for sequence in sequences]
+        found = self.logprobs(self.locate(sequences), temperature)
+        return [found[sequence] for sequence in sequences]
 
-    def _pass(
-        self, sequences: Sequence[TokenSequence], layout: Layout, temperature: float
+    def locate(self, sequences: Sequence[TokenSequence]) -> dict[TokenSequence, Located]:
+        """Run the backbone."""
+        located: dict[TokenSequence, Located] = {}
+        for together, layout in self._passes(sequences):
+            flat = layout in FLAT_LAYOUTS
+            states, paths = (
+                self._run_flat(together, layout is Layout.TREE)
+                if flat
+                else self._run_padded(together)
+            )
+            located.update(zip(together, (Located(states, path) for path in paths), strict=True))
+        return located
+
+    def logprobs(
+        self, located: Mapping[TokenSequence, Located], temperature: float
     ) -> dict[TokenSequence, Tensor]:
-        states, paths = (
-            self._run_flat(sequences, share=layout is Layout.TREE)
-            if layout in FLAT_LAYOUTS
-            else self._run_padded(sequences)
-        )
-        sources = [path[s.scored - 1] for s, path in zip(sequences, paths, strict=True)]
-        targets = [sequence.ids[sequence.scored] for sequence in sequences]
-        # A token that sequences share is scored once.
-        wanted = np.stack([np.concatenate(sources), np.concatenate(targets)])
-        distinct, back = np.unique(wanted, axis=1, return_inverse=True)
-        source, target = self._tensor(distinct)
-        states = states.index_select(0, source)
+        """Run the head, once per pass."""
+        results: dict[TokenSequence, Tensor] = {}
+        for states in {id(each.states): each.states for each in located.values()}.values():
+            sequences = [s for s, each in located.items() if each.states is states]
+            sources = np.concatenate([located[s].path[s.sources] for s in sequences])
+            targets = np.concatenate([s.targets for s in sequences])
+            # A token that sequences share is scored once.
+            distinct, back = np.unique(np.stack([sources, targets]), axis=1, return_inverse=True)
+            source, target = self.tensor(distinct)
+            logprobs = self._picked(states.index_select(0, source), target, temperature)
+            in_order = logprobs.index_select(0, self.tensor(back.ravel()))
+            parts = in_order.split([len(sequence.scored) for sequence in sequences])
+            results.update(zip(sequences, parts, strict=True))
+        return results
+
+    def head(self, temperature: float) -> Callable[[Tensor], Tensor]:
+        """From some states to their float32 logits."""
         if self.plan.squash is None:
-            logprobs = (states.float() / temperature).log_softmax(-1).gather(1, target[:, None])
-        else:
-            head, squash = self.module.get_output_embeddings(), self.plan.squash
-            dtype = self.limits.dtype
-            logprobs = head_logprobs(states, target, head, squash.tempered(temperature), dtype)
-        in_order = logprobs.flatten().index_select(0, self._tensor(back.ravel()))
-        parts = in_order.split([len(sequence.scored) for sequence in sequences])
-        return dict(zip(sequences, parts, strict=True))
+            return lambda states: states.float() / temperature
+        linear, dtype = self.module.get_output_embeddings(), self.limits.dtype
+        weight, bias = (
+            linear.weight.to(dtype),
+            None if linear.bias is None else linear.bias.to(dtype),
+        )
+        squash = self.plan.squash.tempered(temperature)
+        product = partial(nn.functional.linear, weight=weight, bias=bias)
+        return lambda states: squash.apply(product(states.to(dtype)).float())
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        low = self.limits.dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=low)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+
+    def _picked(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        if self.plan.squash is None:
+            return self.head(temperature)(states).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        head, squash = self.module.get_output_embeddings(), self.plan.squash.tempered(temperature)
+        return head_logprobs(states, targets, head, squash, self.limits.dtype)
+
+    def _passes(
+        self, sequences: Sequence[TokenSequence]
+    ) -> list[tuple[list[TokenSequence], Layout]]:
+        layout = self.plan.layout
+        alone_from = 0 if layout is Layout.SINGLE else self.plan.alone_from
+        alone = [s for s in sequences if alone_from is not None and len(s.ids) >= alone_from]
+        together = [[s for s in sequences if s not in alone]]
+        if layout not in FLAT_LAYOUTS:
+            # In a padded batch, one pattern's mask would replace the model's own for all.
+            together = [[s for s in together[0] if bool(s.wiring) is w] for w in (False, True)]
+        passes = [(group, layout) for group in together if group]
+        return passes + [([sequence], Layout.PLAIN) for sequence in alone]
 
     def _run_flat(
         self, sequences: Sequence[TokenSequence], share: bool
     ) -> tuple[Tensor, list[Ints]]:
         row = flatten(sequences, share)
-        ids = self._tensor(row.ids[None])
+        ids = self.tensor(row.ids[None])
         index = SegmentIndex(row.segments, self.device)
         states = self._states(
             self._segment_attention,
             input_ids=ids,
             # With no mask, transformers would guess at a packing from the positions.
             attention_mask=torch.ones_like(ids),
-            position_ids=self._tensor(row.positions[None]),
+            position_ids=self.tensor(row.positions[None]),
             segment_index=index,
         )
         if not index.calls:
@@ -115,38 +158,66 @@ class Runner(nn.Module):
         return states, row.paths
 
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
-        # Padding is on the right, where it shifts no position and enters no recurrent state.
-        lengths = np.array([len(sequence.ids) for sequence in sequences])
-        width = int(lengths.max())
-        ids = np.stack([np.pad(s.ids, (0, width - len(s.ids)), mode="edge") for s in sequences])
-        mask = (np.arange(width) < lengths[:, None]).astype(np.int64)
-        states = self._states(
-            nullcontext, input_ids=self._tensor(ids), attention_mask=self._tensor(mask)
-        )
-        return states, list(np.arange(ids.size).reshape(ids.shape))
+        inputs = {name: self.tensor(array) for name, array in padded(sequences).items()}
+        self._reset_rope()
+        states, width = self._states(nullcontext, **inputs), inputs["input_ids"].shape[1]
+        return states, [row * width + np.arange(len(s.ids)) for row, s in enumerate(sequences)]
+
+    def _reset_rope(self) -> None:
+        """Dynamic RoPE keeps the scale of the longest input so far, until a short one."""
+        if self.plan.alone_from is not None:
+            with torch.no_grad():
+                self.module(input_ids=self.tensor(np.ones((1, 1), np.int64)), use_cache=False)
 
     def _states(self, attention: Setting, **inputs: Any) -> Tensor:
         """Per input token: what the head is given, or the logits if the model makes its own."""
-        tokens, limits = inputs["input_ids"].numel(), self.limits
-        mode = limits.checkpointing if torch.is_grad_enabled() else "off"
-        count = layers_to_recompute(mode, len(self._layers), tokens, limits.token_budget)
-        low = limits.dtype != torch.float32
-        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=low)
+        with self.autocast(), attention(), self._recomputing(attention, inputs["input_ids"]):
+            given = self._before_head(inputs)
+        if len(given) != 1 or given[0].shape[:2] != inputs["input_ids"].shape:
+            raise NotSupported("it does not give one output per input token")
+        return given[0].flatten(0, 1)
+
+    def _recomputing(self, attention: Setting, ids: Tensor) -> AbstractContextManager[None]:
+        mode = self.limits.checkpointing if torch.is_grad_enabled() else "off"
+        count = layers_to_recompute(mode, len(self._layers), ids.numel(), self.limits.token_budget)
+        return recomputing(self._layers[:count], attention)
+
+    def _before_head(self, inputs: dict[str, Any]) -> list[Tensor]:
+        if self.plan.squash is None:
+            return [self.module(**inputs, use_cache=False).logits]
         given: list[Tensor] = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             given.append(arguments[0])
             return arguments[0][:, :0].detach()
 
-        with autocast, attention(), recomputing(self._layers[:count], attention):
-            if self.plan.squash is None:
-                given.append(self.module(**inputs, use_cache=False).logits)
-            else:
-                with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
-                    self.module(**inputs, use_cache=False)
-        if len(given) != 1 or given[0].shape[:2] != inputs["input_ids"].shape:
-            raise NotSupported("it does not give one output per input token")
-        return given[0].flatten(0, 1)
+        with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
+            self.module(**inputs, use_cache=False)
+        return given
 
-    def _tensor(self, array: Ints) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+
+class Unverified(Runner):
+    """A model of a class that the objective chose. The objective runs it, so no verb applies."""
+
+
+def padded(sequences: Sequence[TokenSequence]) -> dict[str, np.ndarray]:
+    """Padding is on the right, where it shifts no position and enters no recurrent state."""
+    lengths = np.array([len(sequence.ids) for sequence in sequences])
+    width = int(lengths.max())
+
+    def stacked(rows: list[Ints]) -> np.ndarray:
+        return np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in rows])
+
+    ids = stacked([sequence.ids for sequence in sequences])
+    wirings = [sequence.wiring for sequence in sequences if sequence.wiring]
+    if not wirings:
+        mask = (np.arange(width) < lengths[:, None]).astype(np.int64)
+        return {"input_ids": ids, "attention_mask": mask}
+    sees = np.tile(np.eye(width, dtype=bool), (len(wirings), 1, 1, 1))
+    for row, (wiring, length) in enumerate(zip(wirings, lengths, strict=True)):
+        sees[row, 0, :length, :length] = wiring.sees
+    return {
+        "input_ids": ids,
+        "attention_mask": np.where(sees, np.float32(0), np.finfo(np.float32).min),
+        "position_ids": stacked([wiring.positions for wiring in wirings]),
+    }

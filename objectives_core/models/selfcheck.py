@@ -13,15 +13,16 @@ from torch import Tensor
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models.attention import MaskRule, NotSupported
-from objectives_core.models.head import measure_squash
+from objectives_core.models.head import Squash, measure_squash
 from objectives_core.models.layout import FLAT_LAYOUTS, Layout
 from objectives_core.models.runner import Limits, Plan, Runner
-from objectives_core.models.sources import is_peft_model
+from objectives_core.models.scorer import Scorer, own_scores, token_head
+from objectives_core.models.sources import base_of
 
 # Relative to the largest value. Rounding in float32 stays well below both.
-_LOGPROB_TOLERANCE = 3e-5
+_VALUE_TOLERANCE = 3e-5
 _GRADIENT_TOLERANCE = 1e-3
-_FLOAT32 = Limits(torch.float32, token_budget=2**31, checkpointing="off")
+FLOAT32 = Limits(torch.float32, token_budget=2**31, checkpointing="off")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Reading:
-    logprobs: Tensor
+    values: Tensor
+    """Log-probs or scores."""
     gradient: Tensor
     """By the embedding of each of the probe's token ids."""
 
@@ -42,27 +44,27 @@ class _Probe:
     """A few short sequences: two that share a prefix, and bystanders that the loss ignores.
 
     Bystander tokens have ids of their own, so any gradient on those ids is a leak, however
-    small. They fill the first sequence and end the others.
+    small. They fill the first sequence, and for a language model they end the others.
     """
 
     BYSTANDER_IDS = 4
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, scoring: bool) -> None:
+        self._module, self.scoring = module, scoring
         self._embedding = module.get_input_embeddings()
         self._device = next(module.parameters()).device
-        vocabulary = module.config.get_text_config().vocab_size
-        self._count = min(24, vocabulary)
-        self._first = min(1000, (vocabulary - self._count) // 2)
+        ids = probe_ids(module)
+        self._first, self._count = ids[0], len(ids)
+        pad = module.config.get_text_config().pad_token_id if scoring else None
         rng = np.random.default_rng(0)
 
         def words(count: int) -> list[int]:
-            return list(self._first + rng.integers(self.BYSTANDER_IDS, self._count, count))
+            return list(rng.choice([n for n in ids[self.BYSTANDER_IDS :] if n != pad], count))
 
-        bystanders = list(range(self._first, self._first + self.BYSTANDER_IDS))
-        prefix, ending = words(5), bystanders[:1]
+        bystanders = [n for n in ids[: self.BYSTANDER_IDS] if n != pad]
+        prefix, ending = words(5), [] if scoring else bystanders[:1]
         self.sequences = [
-            TokenSequence.of(bystanders * 2, range(1, 8)),
+            TokenSequence.of((bystanders * 3)[:8], range(1, 8)),
             TokenSequence.of(prefix + words(6) + ending, range(5, 11)),
             TokenSequence.of(prefix + words(4) + ending, [3, 5, 6, 7, 8]),
         ]
@@ -77,15 +79,18 @@ class _Probe:
 
         with torch.enable_grad(), self._embedding.register_forward_hook(nudge):
             ignored, *counted = run(self.sequences)
-            logprobs = torch.cat(counted)
-            weights = torch.linspace(0.5, 1.5, len(logprobs), device=self._device)
-            (gradient,) = torch.autograd.grad(logprobs @ weights, nudges)
-        return _Reading(torch.cat([ignored, logprobs]).detach(), gradient)
+            values = torch.cat(counted)
+            weights = torch.linspace(0.5, 1.5, len(values), device=self._device)
+            (gradient,) = torch.autograd.grad(values @ weights, nudges)
+        return _Reading(torch.cat([ignored, values]).detach(), gradient)
 
     def own_forward(self, sequences: list[TokenSequence]) -> list[Tensor]:
         results = []
         for sequence in sequences:
             ids = torch.tensor(sequence.ids, device=self._device)
+            if self.scoring:
+                results.append(own_scores(self._module, input_ids=ids[None])[0].float())
+                continue
             scored = torch.tensor(sequence.scored, device=self._device)
             logits = self._module(input_ids=ids[None], use_cache=False).logits[0]
             results.append(logits.float().log_softmax(-1)[scored - 1, ids[scored]])
@@ -95,14 +100,44 @@ class _Probe:
         return bool(reading.gradient[: self.BYSTANDER_IDS].any())
 
 
-def choose_plan(module: Any, name: str, fastest: Layout) -> Verdict:
+def probe_ids(module: Any) -> list[int]:
+    """Ordinary tokens, away from the special ones at either end of a vocabulary."""
+    vocabulary = module.config.get_text_config().vocab_size
+    count = min(24, vocabulary)
+    first = min(1000, (vocabulary - count) // 2)
+    return list(range(first, first + count))
+
+
+def values_differ(found: Tensor, expected: Tensor) -> bool:
+    return not (found - expected).abs().max() <= _VALUE_TOLERANCE * expected.abs().max().clamp(
+        min=1
+    )
+
+
+def choose_plan(module: Any, name: str, fastest: Layout, *, scoring: bool = False) -> Verdict:
     """Step down from `fastest` until the probe agrees with the model's own forward."""
-    with _true_float32(next(module.parameters()).device):
-        return _step_down(module, name, fastest)
+    with true_float32(next(module.parameters()).device), _visible_head(module, scoring):
+        return _step_down(module, name, fastest, _Probe(module, scoring))
 
 
 @contextmanager
-def _true_float32(device: torch.device) -> Iterator[None]:
+def _visible_head(module: Any, scoring: bool) -> Iterator[None]:
+    """A score head of zeros would hide every difference, so it holds noise for a while."""
+    backbone = set(base_of(module).base_model.parameters())
+    zeros = [p for p in module.parameters() if scoring and p not in backbone and not p.any()]
+    originals = [parameter.data for parameter in zeros]
+    for parameter in zeros:
+        noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+        parameter.data = noise.to(parameter) / 50
+    try:
+        yield
+    finally:
+        for parameter, original in zip(zeros, originals, strict=True):
+            parameter.data = original
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
     """The caller's autocast or TF32 would round by more than the tolerances."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
@@ -113,28 +148,32 @@ def _true_float32(device: torch.device) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def _step_down(module: Any, name: str, fastest: Layout) -> Verdict:
-    probe = _Probe(module)
+def _step_down(module: Any, name: str, fastest: Layout, probe: _Probe) -> Verdict:
     expected = _own_reading(probe, name)
-    head = module.get_output_embeddings()
-    squash = measure_squash(module, head)
-    obstacle = _obstacle_to_flat_rows(module)
+    obstacle = obstacle_to_flat_rows(module)
+    if not probe.scoring:
+        squash = measure_squash(module, module.get_output_embeddings())
+    elif (squash := Squash() if token_head(module) else None) is None:
+        obstacle = "it scores a sequence as a whole, not at its last token"
     layouts = list(Layout)[list(Layout).index(fastest) :]
     refused: dict[str, list[Layout]] = {}
     for layout in layouts:
         problem = obstacle if layout in FLAT_LAYOUTS else None
-        for plan in [] if problem else dict.fromkeys([Plan(layout, squash), Plan(layout, None)]):
-            problem = _disagreement(probe, Runner(module, plan, _FLOAT32), expected)
+        # A classifier's own pooling knows nothing of a flat row.
+        heads = [squash] if probe.scoring and layout in FLAT_LAYOUTS else [squash, None]
+        for plan in [] if problem else dict.fromkeys(Plan(layout, head) for head in heads):
+            runner = (Scorer if probe.scoring else Runner)(module, plan, FLOAT32)
+            problem = _disagreement(probe, runner, expected)
             if problem is None:
                 plan = replace(plan, alone_from=_length_matters_from(module.config))
-                return Verdict(plan, _reasons(refused, plan))
+                return Verdict(plan, _reasons(refused, plan, probe.scoring))
         refused.setdefault(str(problem), []).append(layout)
     raise UsageError(f"{name} cannot be run exactly: {problem}. Use another model.")
 
 
-def _reasons(refused: dict[str, list[Layout]], plan: Plan) -> list[str]:
+def _reasons(refused: dict[str, list[Layout]], plan: Plan, scoring: bool) -> list[str]:
     reasons = [f"not {' or '.join(layouts)}, as {why}" for why, layouts in refused.items()]
-    if plan.squash is None:
+    if plan.squash is None and not scoring:
         reasons.append("full logits, as its head is more than a linear layer, scale and soft cap")
     if plan.alone_from is not None:
         reasons.append(
@@ -150,7 +189,7 @@ def _own_reading(probe: _Probe, name: str) -> _Reading:
         raise
     except Exception as error:
         raise UsageError(f"{name} does not run on token ids alone: {one_line(error)}.") from error
-    if not (reading.logprobs.isfinite().all() and reading.gradient.isfinite().all()):
+    if not (reading.values.isfinite().all() and reading.gradient.isfinite().all()):
         raise UsageError(f"{name} gives NaN or infinite values. Its weights may be damaged.")
     if probe.leaks(reading):
         raise UsageError(f"{name} lets tokens see later ones. Use a causal language model.")
@@ -170,18 +209,20 @@ def _disagreement(probe: _Probe, runner: Runner, expected: _Reading) -> str | No
         return f"its forward raised {type(error).__name__}: {one_line(error)[:80]}"
     if probe.leaks(found):
         return "its state crosses from one sequence into the next"
-    gap = (found.logprobs - expected.logprobs).abs().max()
-    if not gap <= _LOGPROB_TOLERANCE * expected.logprobs.abs().max().clamp(min=1):
-        return f"log-probs differ from its own forward by {gap:.2g}"
+    if values_differ(found.values, expected.values):
+        gap = (found.values - expected.values).abs().max()
+        return (
+            f"{'scores' if probe.scoring else 'log-probs'} differ from its own forward by {gap:.2g}"
+        )
     gap = (found.gradient - expected.gradient).abs().max()
     if not gap <= _GRADIENT_TOLERANCE * expected.gradient.abs().max():
         return f"gradients differ from its own forward by {gap:.2g}"
     return None
 
 
-def _obstacle_to_flat_rows(module: Any) -> str | None:
+def obstacle_to_flat_rows(module: Any) -> str | None:
     """What a short probe could miss."""
-    base = module.get_base_model() if is_peft_model(module) else module
+    base = base_of(module)
     if "position_ids" not in inspect.signature(base.forward).parameters:
         return "its forward takes no position ids"
     if getattr(base.config.get_text_config(), "attn_temperature_tuning", False):

@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+)
 from transformers.utils import find_adapter_config_file
 
+from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError, one_line
 from objectives_core.hub import could_be_hub_name
 
@@ -20,9 +26,13 @@ class ModelSource:
     name: str
     """A hub name or an absolute path; empty for a model that was built in memory."""
     config: Any
+    needs: Needs
     loaded: Any = None
     adapter_base: str | None = None
     """If `name` holds an adapter: the model that it sits on."""
+    adapter_task: str | None = None
+    holds_its_base: bool = False
+    """The adapter's folder has the weights that it sits on, too."""
 
     @property
     def label(self) -> str:
@@ -30,7 +40,14 @@ class ModelSource:
 
     @property
     def has_adapter(self) -> bool:
-        return self.adapter_base is not None or is_peft_model(self.loaded)
+        adapted = self.adapter_base is not None or is_peft_model(self.loaded)
+        return adapted and not self.merges_adapter
+
+    @property
+    def merges_adapter(self) -> bool:
+        """A language model's adapter is merged before the model gets a score head."""
+        adapted = self.adapter_base is not None or is_peft_model(self.loaded)
+        return adapted and self.needs.score_head and self.adapter_task != "SEQ_CLS"
 
 
 def is_peft_model(module: Any) -> bool:
@@ -38,29 +55,40 @@ def is_peft_model(module: Any) -> bool:
     return hasattr(module, "get_base_model")
 
 
-def find_model(source: Any, flag: str) -> ModelSource:
+def base_of(module: Any) -> Any:
+    return module.get_base_model() if is_peft_model(module) else module
+
+
+def find_model(source: Any, flag: str, needs: Needs) -> ModelSource:
     if isinstance(source, nn.Module) and hasattr(source, "get_output_embeddings"):
-        return ModelSource(str(getattr(source, "name_or_path", "")), source.config, source)
-    if not isinstance(source, str | Path) or not str(source):
+        name = str(getattr(source, "name_or_path", ""))
+        task = getattr(getattr(source, "active_peft_config", None), "task_type", None)
+        model = ModelSource(name, source.config, needs, source, adapter_task=task)
+    elif isinstance(source, str | Path) and str(source):
+        name = _located(str(source), flag)
+        try:
+            model = _saved_model(name, needs)
+        except Exception as error:
+            raise UsageError(
+                f"{flag} {source} is not a model's folder or hub name: {one_line(error)}."
+            ) from error
+    else:
         raise UsageError(f"{flag} takes a hub name, a folder or a transformers model.")
-    name = _located(str(source), flag)
-    try:
-        adapter_file = find_adapter_config_file(name)
-        base = None
-        if adapter_file is not None:
-            base = json.loads(Path(adapter_file).read_text())["base_model_name_or_path"]
-            if not base:
-                raise ValueError("its adapter_config.json names no base model")
-        config = AutoConfig.from_pretrained(base or name, trust_remote_code=False)
-    except Exception as error:
-        raise UsageError(
-            f"{flag} {source} is not a model's folder or hub name: {one_line(error)}."
-        ) from error
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(
-            f"{flag} {source} is a '{config.model_type}', not a causal language model."
-        )
-    return ModelSource(name, config, adapter_base=base)
+    _check_kind(model, flag)
+    return model
+
+
+def _saved_model(name: str, needs: Needs) -> ModelSource:
+    adapter_file = find_adapter_config_file(name)
+    if adapter_file is None:
+        return ModelSource(name, AutoConfig.from_pretrained(name, trust_remote_code=False), needs)
+    adapter = json.loads(Path(adapter_file).read_text())
+    whole = Path(name, "config.json").is_file() and any(Path(name).glob("model*.safetensors"))
+    base = name if whole else adapter["base_model_name_or_path"]
+    if not base:
+        raise ValueError("its adapter_config.json names no base model")
+    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    return ModelSource(name, config, needs, None, base, adapter.get("task_type"), whole)
 
 
 def _located(name: str, flag: str) -> str:
@@ -72,6 +100,25 @@ def _located(name: str, flag: str) -> str:
         problem = "this is a file; name its folder" if os.path.exists(folder) else "no such path"
         raise UsageError(f"{flag} {name}: {problem}.")
     return name
+
+
+def _check_kind(model: ModelSource, flag: str) -> None:
+    needs, config, loaded = model.needs, model.config, model.loaded
+    if needs.model_class is not None:
+        wanted = needs.model_class.__name__
+        fits = isinstance(config, needs.model_class.config_class)
+        fits &= loaded is None or isinstance(base_of(loaded), needs.model_class)
+    elif needs.score_head:
+        wanted = "a model that transformers has a sequence classifier for"
+        fits = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    else:
+        wanted = "a causal language model"
+        fits = loaded is not None or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        classes = [type(base_of(loaded)).__name__] if loaded else config.architectures or []
+        if model.adapter_task == "SEQ_CLS" or any(n.endswith("Classification") for n in classes):
+            raise UsageError(f"{flag} {model.label} scores text, and is not {wanted}.")
+    if not fits:
+        raise UsageError(f"{flag} {model.label} is a '{config.model_type}', not {wanted}.")
 
 
 def own_tokenizer(model: ModelSource) -> Any:
@@ -125,16 +172,21 @@ def position_limit(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 1 else None
 
 
+def learned_positions(config: Any) -> int | None:
+    """Rotary positions go on past the stated limit; a table of learned ones ends there."""
+    rotary = getattr(config.get_text_config(), "rope_parameters", None)
+    return None if rotary else position_limit(config)
+
+
 def check_fits(model: ModelSource, longest: int, highest_id: int) -> None:
     """Refuse tokens that the model has no embedding or no position for."""
-    config, limit = model.config.get_text_config(), position_limit(model.config)
+    config, limit = model.config.get_text_config(), learned_positions(model.config)
     if highest_id >= config.vocab_size:
         raise UsageError(
             f"The data has the token id {highest_id}, but {model.label} has {config.vocab_size} "
             "tokens. Use the tokenizer that belongs to the model."
         )
-    # Rotary positions go on past the stated limit; a table of learned ones ends there.
-    if limit and longest > limit and not getattr(config, "rope_parameters", None):
+    if limit and longest > limit:
         raise UsageError(
             f"A row has {longest} tokens, but {model.label} takes {limit}. "
             f"Pass --max-length {limit}."
@@ -151,5 +203,6 @@ def check_same_tokens(model: ModelSource, tokenizer: Any, role: str) -> None:
         if ours.get(number, token) != token:
             raise UsageError(
                 f"The {role}, {model.label}, has another tokenizer: its id {number} is {token!r}, "
-                f"where the data's is {ours[number]!r}. Use models that share a tokenizer."
+                f"where the data's is {ours[number]!r}. Use models that share a tokenizer. "
+                f"{model.needs.other_tokenizer_advice}".strip()
             )

@@ -1,50 +1,25 @@
-"""Load weights, add LoRA, and make frozen copies. Weights are float32 and dropout is off."""
+"""Add and merge LoRA, and make frozen copies."""
 
 import copy
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM
 
+from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError, one_line
-from objectives_core.models.sources import ModelSource
+from objectives_core.models.sources import base_of
 
 
-def load(source: ModelSource, device: torch.device, *, frozen: bool) -> Any:
-    """A caller's own model is returned itself only if it is to be trained."""
-    module = _read(source) if source.loaded is None else source.loaded
-    if getattr(module, "is_quantized", False):
-        raise UsageError(f"{source.label} is quantised, which is not supported yet.")
-    adapter = module.active_peft_config if isinstance(module, PeftModel) else None
-    # Both kinds depend on where a sequence starts in its row, which a flat layout moves.
-    if adapter and (
-        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
-    ):
-        raise UsageError(
-            f"{source.label} has a prompt-tuning or activated adapter; use plain LoRA."
-        )
-    if frozen:
-        module = frozen_view(module)
-    return module.to(device=device, dtype=torch.float32).eval()
+def mark_own_base(module: Any, *, grown: bool = False) -> None:
+    """Note that the model is no longer the one that its name leads to, so an adapter needs it."""
+    base = base_of(module)
+    base._objectives_changes = own_base_changes(module) | {"grown" if grown else "changed"}
 
 
-def _read(source: ModelSource) -> Any:
-    try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            source.adapter_base or source.name,
-            dtype=torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"it has no weights for {missing[0]}, which would start at random")
-        if source.adapter_base is None:
-            return module
-        return PeftModel.from_pretrained(module, source.name, is_trainable=True)
-    except Exception as error:
-        raise UsageError(f"{source.label} did not load: {one_line(error)}.") from error
+def own_base_changes(module: Any) -> set[str]:
+    return getattr(base_of(module), "_objectives_changes", set())
 
 
 def frozen_view(module: Any) -> Any:
@@ -71,11 +46,29 @@ def without_adapter(module: Any) -> Any:
 
 def merged(module: Any) -> Any:
     """An adapter folded into its base, ready for full tuning."""
+    adapted = [part.base_layer for part in module.modules() if hasattr(part, "lora_A")]
+    if len({layer.weight.data_ptr() for layer in adapted}) < len(adapted):
+        raise UsageError("This adapter sits on tied weights and cannot be merged. Pass --lora.")
     return module.merge_and_unload().requires_grad_(True)
 
 
-def with_lora(module: Any, rank: int, alpha: int) -> Any:
-    excluded = [name for name, part in module.named_modules() if _only_looks_linear(part)]
+def freeze(module: Any, needs: Needs) -> None:
+    for name, parameter in module.named_parameters():
+        if set(needs.frozen) & set(name.split(".")):
+            parameter.requires_grad_(False)
+
+
+def with_lora(module: Any, rank: int, alpha: int, needs: Needs) -> Any:
+    # A score head is new, so it trains in full.
+    outside = (name for name, part in module.named_children() if part is not module.base_model)
+    head = [name for name in outside if needs.score_head and _has_weights(getattr(module, name))]
+    excluded = [
+        name
+        for name, part in module.named_modules()
+        if _only_looks_linear(part)
+        or name.partition(".")[0] in head
+        or set(needs.frozen) & set(name.split("."))
+    ]
     if any(hasattr(part, "A_log") for part in module.modules()):
         # A state-space mixer reads these weights directly, which would bypass an adapter.
         excluded += ["out_proj", "dt_proj"]
@@ -85,12 +78,17 @@ def with_lora(module: Any, rank: int, alpha: int) -> Any:
         target_modules="all-linear",
         exclude_modules=excluded or None,
         fan_in_fan_out=any(type(part).__name__ == "Conv1D" for part in module.modules()),
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if needs.score_head else None if needs.model_class else "CAUSAL_LM",
+        modules_to_save=head or None,
     )
     try:
         return get_peft_model(module, config).eval()
     except ValueError as error:
         raise UsageError(f"--lora does not work on this model: {one_line(error)}.") from error
+
+
+def _has_weights(part: nn.Module) -> bool:
+    return next(part.parameters(), None) is not None
 
 
 def _only_looks_linear(part: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from objectives_core import registry
 from objectives_core.contract.objective import POLICY, REFERENCE, Objective
+from objectives_core.contract.sums import Combination, has_sampler
 from objectives_core.errors import TrainingError
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
 from objectives_core.settings import EvalSettings, TrainSettings
@@ -71,6 +72,7 @@ def train(
         "learning_rate": optimizer.peak_rate,
         "warmup_steps": optimizer.warmup_steps,
         "max_length": inputs.max_length,
+        "chat": rows.table.has_conversations,
     }
     folder.start(_record(inputs, settings, chosen, rows))
 
@@ -150,7 +152,19 @@ def _record(
     def plain(value: Any) -> Any:
         return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
 
-    entry = registry.origin(inputs.objective)
+    def described(term: Objective) -> dict[str, Any]:
+        entry = registry.origin(term)
+        return {
+            "name": term.name,
+            "distribution": entry and entry.distribution,
+            "version": entry and entry.version,
+            "hyperparameters": {} if isinstance(term, Combination) else plain(dict(term)),
+            "has_sampler": has_sampler(term),
+        }
+
+    objective = described(inputs.objective)
+    if isinstance(inputs.objective, Combination):
+        objective["terms"] = [{"weight": w, **described(t)} for w, t in inputs.objective.terms]
     reference = inputs.models.get(REFERENCE, inputs.models[POLICY])
     given = dict(settings)
     for name in ("data", "eval_data"):
@@ -158,12 +172,7 @@ def _record(
             given[name] = f"<{type(given[name]).__name__}>"
     return {
         "objectives_core": version("objectives-core"),
-        "objective": {
-            "name": inputs.objective.name,
-            "distribution": entry and entry.distribution,
-            "version": entry and entry.version,
-            "hyperparameters": plain(dict(inputs.objective)),
-        },
+        "objective": objective,
         # A loaded model may differ from the one that its name leads to.
         "reference": reference.name if reference.loaded is None else None,
         "settings": plain(given),

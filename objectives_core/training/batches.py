@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from objectives_core.contract.schema import Schema
-from objectives_core.contract.tokens import Tokens, TokenSequence, part_of, rows_of
+from objectives_core.contract.tokens import Tokens, TokenSequence, part_of, rows_of, to_run
 from objectives_core.data.table import TokenTable
 from objectives_core.errors import UsageError
 
@@ -79,8 +79,8 @@ def sequences_by_row(batch: Schema) -> list[list[TokenSequence]]:
                 row += inner
         elif isinstance(value, Tokens):
             for row, sequences in zip(rows, rows_of(value), strict=True):
-                row += [s for s in sequences if len(s.scored) and s.scored[0] > 0]
-    return rows
+                row += sequences
+    return [to_run(row) for row in rows]
 
 
 def _is_per_row(value: Any) -> bool:

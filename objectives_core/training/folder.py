@@ -66,7 +66,16 @@ class RunFolder:
             file.write(to_json(metrics) + "\n")
 
     def save(self, module: Any, tokenizer: Any) -> None:
-        module.save_pretrained(self.path)
+        from objectives_core.models import weights  # It imports peft, which `preview` can skip.
+
+        if is_peft_model(module) and (changes := weights.own_base_changes(module)):
+            # The base that the adapter names lacks the head or tokens that the objective added.
+            weights.without_adapter(module).save_pretrained(self.path)
+            # A pad token's embedding is never read, so a scorer's adapter fits its named base.
+            new_tokens = "grown" in changes and module.active_peft_config.task_type != "SEQ_CLS"
+            module.save_pretrained(self.path, save_embedding_layers=new_tokens)
+        else:
+            module.save_pretrained(self.path)
         tokenizer.save_pretrained(self.path)
         if not is_peft_model(module):
             # An adapter that is trained on this object next must name these weights as its base.
@@ -75,7 +84,7 @@ class RunFolder:
 
 def check_saveable(policy: ModelSource, lora: bool, display: Display) -> None:
     """Say now what would go wrong with the result of training a loaded model."""
-    if policy.loaded is None or policy.has_adapter:
+    if policy.loaded is None or policy.has_adapter or policy.needs.score_head:
         return
     if lora:
         base = f"name {policy.name} as its base" if policy.name else "name no base"
@@ -91,14 +100,14 @@ def check_saveable(policy: ModelSource, lora: bool, display: Display) -> None:
         raise UsageError(f"The model could not be saved after training. {reason}") from error
 
 
-def recorded_start(model: str) -> tuple[str | None, dict[str, Any]]:
-    """If `model` is a run folder: that run's reference, where it had a name, and its objective."""
-    path = Path(model, _RECORD)
-    if not model or not path.is_file():
-        return None, {}
+def recorded(model: str) -> dict[str, Any]:
+    """The contents of run.json, if `model` is a run folder."""
+    path = Path(os.path.expanduser(model), _RECORD)
+    if not model or not os.path.isfile(path):
+        return {}
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-        return record["reference"], dict(record["objective"])
+        return dict(record, reference=record["reference"], objective=dict(record["objective"]))
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(
             f"{path} is damaged. Delete it, and pass --reference if one is needed."

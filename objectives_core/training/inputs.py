@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from objectives_core import registry
-from objectives_core.contract.objective import POLICY, REFERENCE, Objective, roles
+from objectives_core.contract.objective import POLICY, REFERENCE, Objective, call, roles, roles_of
+from objectives_core.contract.setup import Needs, Setup
+from objectives_core.contract.sums import terms_of
 from objectives_core.data.sources import open_rows
 from objectives_core.data.table import TokenTable
 from objectives_core.errors import UsageError
 from objectives_core.models import sources
 from objectives_core.models.sources import ModelSource
+from objectives_core.models.vocabulary import stop_ids, with_needed_tokens
 from objectives_core.settings import DEFAULT_MAX_LENGTH, DataSettings, EvalSettings, TrainSettings
 from objectives_core.training.display import Display
-from objectives_core.training.folder import recorded_start
+from objectives_core.training.folder import recorded
 
 
 @dataclass(frozen=True)
@@ -22,36 +25,60 @@ class Inputs:
     tokenizer: Any
     models: dict[str, ModelSource]
     """By role. A reference that is made from the policy has no source of its own."""
+    roles: list[str]
 
     @classmethod
     def find(cls, objective: Any, settings: DataSettings, display: Display) -> "Inputs":
         objective = registry.resolve(objective, settings.set)
+        needs = _needs(objective)
         named = _named_models(objective, settings) if isinstance(settings, EvalSettings) else {}
-        policy = sources.find_model(settings.model, "--model")
-        tokenizer = sources.find_tokenizer(policy, settings.tokenizer, settings.chat_template)
-        models = {role: sources.find_model(name, _flag(role)) for role, name in named.items()}
+        policy = sources.find_model(settings.model, "--model", needs[POLICY])
+        models = {r: sources.find_model(name, _flag(r), needs[r]) for r, name in named.items()}
         judging = isinstance(settings, EvalSettings) and not isinstance(settings, TrainSettings)
         if judging and policy.loaded is None:
-            start, trained_with = recorded_start(policy.name)
-            _mention_changes(objective, trained_with, display)
-            needed = REFERENCE in roles(objective) and REFERENCE not in models
-            if needed and start not in (None, policy.adapter_base):
-                models[REFERENCE] = sources.find_model(start, "The run's --reference")
+            record = recorded(policy.name)
+            _mention_changes(objective, record.get("objective", {}), display)
+            needed = REFERENCE in needs and REFERENCE not in models
+            if needed and (start := record.get("reference")) not in (None, policy.adapter_base):
+                flag = "The run's --reference"
+                models[REFERENCE] = sources.find_model(start, flag, needs[REFERENCE])
+        return cls._with_tokenizer(objective, settings, {POLICY: policy, **models}, list(needs))
+
+    @classmethod
+    def policy_only(cls, objective: Objective, settings: DataSettings) -> "Inputs":
+        policy = sources.find_model(settings.model, "--model", _needs(objective)[POLICY])
+        return cls._with_tokenizer(objective, settings, {POLICY: policy}, [POLICY])
+
+    @classmethod
+    def _with_tokenizer(
+        cls,
+        objective: Objective,
+        settings: DataSettings,
+        models: dict[str, ModelSource],
+        asked: list[str],
+    ) -> "Inputs":
+        policy = models[POLICY]
+        tokenizer = sources.find_tokenizer(policy, settings.tokenizer, settings.chat_template)
         for role, model in models.items():
-            sources.check_same_tokens(model, tokenizer, role)
-        if settings.tokenizer is not None:
-            sources.check_same_tokens(policy, tokenizer, POLICY)
-        return cls(settings, objective, tokenizer, {POLICY: policy, **models})
+            if role != POLICY or settings.tokenizer is not None:
+                sources.check_same_tokens(model, tokenizer, role)
+        ends = stop_ids(tokenizer, policy.config.get_text_config())
+        tokenizer = with_needed_tokens(tokenizer, (m.needs for m in models.values()), ends)
+        return cls(settings, objective, tokenizer, models, asked)
 
     @property
     def max_length(self) -> int:
-        limits = (sources.position_limit(model.config) for model in self.models.values())
+        limits = [sources.position_limit(model.config) for model in self.models.values()]
+        if self.models[POLICY].needs.score_head:
+            # Some encoders start counting positions at 2, which only their tokenizer shows.
+            limits.append(self.tokenizer.model_max_length)
         return self.settings.max_length or min([DEFAULT_MAX_LENGTH, *filter(None, limits)])
 
     def read(self, data: Any, display: Display, *, held_out: bool = False) -> TokenTable:
         rows = open_rows(data, held_out=held_out)
         schema, renames = self.objective.schema, self.settings.column
-        table = TokenTable(rows, schema, self.tokenizer, self.max_length, renames)
+        scoring = self.models[POLICY].needs.score_head
+        table = TokenTable(rows, schema, self.tokenizer, self.max_length, renames, scoring=scoring)
         for model in self.models.values():
             sources.check_fits(model, table.longest, table.highest_id)
         for line in table.report.lines():
@@ -59,11 +86,23 @@ class Inputs:
         return table
 
 
+def _needs(objective: Objective) -> dict[str, Needs]:
+    """By role. The reference is the same kind of model as the policy, unless `setup` says."""
+    needs = {role: Needs() for role in roles(objective)}
+    call(objective, "setup", {role: Setup(each) for role, each in needs.items()})
+    if REFERENCE in needs and REFERENCE not in roles_of(objective, "setup"):
+        needs[REFERENCE] = needs[POLICY]
+    return needs
+
+
 def _mention_changes(objective: Objective, recorded: dict[str, Any], display: Display) -> None:
-    if recorded.get("name") == objective.name:
-        for name, then in recorded.get("hyperparameters", {}).items():
-            now = getattr(objective, name, then)
-            if isinstance(now, int | float | str) and now != then:
+    if recorded.get("name") != objective.name:
+        return
+    terms = zip(terms_of(objective), recorded.get("terms", [recorded]), strict=False)
+    for (_, term), trained in terms:
+        for name, then in trained.get("hyperparameters", {}).items():
+            now = getattr(term, name, then)
+            if isinstance(now, int | float | str | None) and now != then:
                 display.warn(f"Evaluating with {name}={now}; the run was trained with {then}.")
 
 

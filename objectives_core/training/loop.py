@@ -39,7 +39,7 @@ def run_steps(
         start = time.perf_counter()
         batch = data.table.batch(places, engine.device)
         try:
-            metrics = engine.accumulate(batch, step)
+            metrics = engine.accumulate(batch, step, data.table.weights)
             metrics |= optimizer.update(step)
         except TrainingError as error:
             rows = name_rows(sorted(batch.index.tolist()))

@@ -4,28 +4,12 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from objectives_core.contract.loss import WHY_UNREDUCED, Loss, Sum, parts_of
+from objectives_core.contract.loss import Loss, Sum, parts_of
 from objectives_core.errors import UsageError
 
 # The engine's own keys in metrics.jsonl.
 _RESERVED = {"loss", "step", "epoch", "learning_rate", "grad_norm", "seconds"}
 _ROWS = ""
-
-
-def checked(loss: object, rows: int) -> Loss:
-    """Refuse anything but a `Loss` with one value for each row of the micro-batch."""
-    if not isinstance(loss, Loss):
-        raise UsageError(f"`loss` returned a {type(loss).__name__}, not a Loss. {WHY_UNREDUCED}")
-    terms, metrics = parts_of(loss)
-    for name, part in [*(("the loss", term) for term in terms), *metrics.items()]:
-        if len(part.per_row) != rows:
-            raise UsageError(
-                f"`loss` was given {rows} rows, but returned {len(part.per_row)} values for "
-                f"{name}. Return one for each row; use 0 for a row that should not count."
-            )
-    if taken := sorted(name for name in metrics if name in _RESERVED or name.startswith("eval_")):
-        raise UsageError(f"The metric name '{taken[0]}' is the engine's own. Choose another.")
-    return loss
 
 
 class Tally:
@@ -45,11 +29,14 @@ class Tally:
     def add(self, loss: Loss) -> Tensor:
         """Record a micro-batch, and return its share of the batch's loss."""
         terms, metrics = parts_of(loss)
+        if taken := sorted(n for n in metrics if n in _RESERVED or n.startswith("eval_")):
+            raise UsageError(f"The metric name '{taken[0]}' is the engine's own. Choose another.")
         if self._metric_names not in (None, metrics.keys()):
             raise UsageError("`loss` must report the same metrics for every micro-batch.")
         self._metric_names = set(metrics)
-        for name, metric in metrics.items():
-            self._add(name, metric)
+        for name, parts in metrics.items():
+            for part in parts:
+                self._add(name, part)
         first, *rest = (self._add("loss", term) for term in terms)
         return sum(rest, first)
 

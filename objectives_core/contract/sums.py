@@ -1,0 +1,168 @@
+"""A weighted sum of objectives, which is itself an objective."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from objectives_core.contract.loss import Loss, as_term, checked, metric_names, weighted
+from objectives_core.contract.model import Model
+from objectives_core.contract.objective import Objective, call, roles_of
+from objectives_core.contract.schema import (
+    SCORED_KINDS,
+    WEIGHT,
+    DataField,
+    Kind,
+    Schema,
+    column,
+    data_fields,
+    reads_weight,
+)
+from objectives_core.contract.tokens import Tokens
+from objectives_core.errors import UsageError
+
+
+class Combination(Objective):
+    """Each term has its own `prepare` and `loss`; they share the rows and the models' passes."""
+
+    terms: tuple[tuple[float, Objective], ...]
+
+    @classmethod
+    def of(cls, *terms: tuple[float, Objective]) -> "Combination":
+        flat = [(outer * inner, term) for outer, each in terms for inner, term in terms_of(each)]
+        if not all(math.isfinite(weight) for weight, _ in flat):
+            raise UsageError("The weights of a sum of objectives must be finite.")
+        _merged(tuple(type(term) for _, term in flat))
+        return cls(terms=tuple(flat))
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return " + ".join(t.name if w == 1 else f"{w:g}*{t.name}" for w, t in self.terms)
+
+    @property
+    def schema(self) -> type[Schema]:  # type: ignore[override]
+        return _merged(tuple(type(term) for _, term in self.terms))[0]
+
+    def _roles(self, hook: str) -> list[str]:
+        return list(dict.fromkeys(r for _, term in self.terms for r in roles_of(term, hook)))
+
+    def setup(self, **models: Any) -> None:
+        for _, term in self.terms:
+            call(term, "setup", models)
+
+    def prepare(self, batch: Schema, **models: Model) -> Schema:
+        sources = _merged(tuple(type(term) for _, term in self.terms))[1]
+        prepared = {}
+        for place in self._widest_first():
+            term = self.terms[place][1]
+            values = {name: getattr(batch, source) for name, source in sources[place].items()}
+            own = call(term, "prepare", models, term.schema(index=batch.index, **values))
+            if not isinstance(own, Schema) or not own.index.equal(batch.index):
+                raise UsageError(
+                    f"{term.name} cannot be a term of a sum: its `prepare` must return a batch "
+                    "with the same rows in the same order."
+                )
+            prepared[f"term{place}"] = own
+        weight = getattr(batch, WEIGHT, None)
+        return _holder(len(self.terms))(index=batch.index, weight=weight, **prepared)
+
+    def loss(self, batch: Any, **models: Model) -> Loss:
+        losses = {}
+        for place in self._widest_first():
+            term = self.terms[place][1]
+            loss = checked(call(term, "loss", models, getattr(batch, f"term{place}")), len(batch))
+            # The engine leaves this column alone once any term reads it.
+            by_column = isinstance(batch.weight, Tensor) and not reads_weight(term.schema)
+            losses[place] = weighted(loss, batch.weight) if by_column else loss
+        uses = Counter(name for loss in losses.values() for name in metric_names(loss))
+        shared = {name for name, count in uses.items() if count > 1}
+        labels = term_labels([term.name for _, term in self.terms])
+        first, *rest = (
+            weight * as_term(losses[place], labels[place], shared)
+            for place, (weight, _) in enumerate(self.terms)
+        )
+        return sum(rest, first)
+
+    def generate(self, prompts: Tokens, policy: Model, **options: Any) -> Tokens:
+        term = next((t for _, t in self.terms if has_sampler(t)), self.terms[0][1])
+        return term.generate(prompts, policy, **options)
+
+    def _widest_first(self) -> list[int]:
+        """The term with the most replies runs first, so the others find theirs in its pass."""
+        replies = [
+            sum(field.kind in SCORED_KINDS for field in data_fields(term.schema))
+            for _, term in self.terms
+        ]
+        return sorted(range(len(replies)), key=lambda place: -replies[place])
+
+
+def terms_of(objective: Objective) -> tuple[tuple[float, Objective], ...]:
+    return objective.terms if isinstance(objective, Combination) else ((1.0, objective),)
+
+
+def term_labels(names: list[str]) -> list[str]:
+    """The terms' names, numbered where one comes twice."""
+    return [
+        name if names.count(name) == 1 else f"{name}#{names[: place + 1].count(name)}"
+        for place, name in enumerate(names)
+    ]
+
+
+def has_sampler(objective: Objective) -> bool:
+    return any(type(term).generate is not Objective.generate for _, term in terms_of(objective))
+
+
+@cache
+def _holder(terms: int) -> Callable[..., Schema]:
+    """The prepared batch of a sum: one nested batch per term."""
+    names = ["weight", *(f"term{place}" for place in range(terms))]
+    return type("Terms", (Schema,), {"__annotations__": dict.fromkeys(names, Any)})
+
+
+@cache
+def _merged(classes: tuple[type[Objective], ...]) -> tuple[type[Schema], list[dict[str, str]]]:
+    """One schema with every term's fields, and for each term where its own are in it."""
+    schemas = [cls.schema for cls in classes]
+    every = [field for schema in schemas for field in data_fields(schema)]
+    prompt = next((field.name for field in every if field.kind is Kind.PROMPT), "")
+    replies = {field.name for field in every if field.kind in SCORED_KINDS}
+    merged: dict[str, DataField] = {}
+    sources: list[dict[str, str]] = [{} for _ in classes]
+    for cls, source in zip(classes, sources, strict=True):
+        for field in data_fields(cls.schema):
+            if field.in_sums is not None and field.in_sums in replies:
+                source[field.name] = field.in_sums
+                continue
+            name = source[field.name] = prompt if field.kind is Kind.PROMPT else field.name
+            first = merged.setdefault(name, field)
+            if (first.kind, first.default) != (field.kind, field.default):
+                raise UsageError(
+                    f"{' and '.join(cls.name for cls in classes)} cannot be added: they read "
+                    f"the column '{name}' in different ways. Train them one after another."
+                )
+            aliases = dict.fromkeys([*first.aliases, field.name, *field.aliases])
+            merged[name] = DataField(name, field.kind, tuple(aliases), field.default)
+    body: dict[str, Any] = {
+        name: column(*(a for a in field.aliases if a != name), default=field.default)
+        for name, field in merged.items()
+    }
+    body["__annotations__"] = {name: Annotated[Any, field.kind] for name, field in merged.items()}
+    transforms = {_transform_of(schema): schema.from_row for schema in schemas}
+    transforms.pop(_transform_of(Schema), None)
+    if transforms:
+
+        def from_row(row: dict[str, Any]) -> dict[str, Any]:
+            for transform in transforms.values():
+                row = transform(row)
+            return row
+
+        body["from_row"] = staticmethod(from_row)
+    title = "+".join(dict.fromkeys(schema.__name__ for schema in schemas))
+    return type(title, (Schema,), body), sources
+
+
+def _transform_of(schema: type[Schema]) -> type:
+    return next(cls for cls in schema.__mro__ if "from_row" in vars(cls))

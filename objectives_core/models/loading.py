@@ -1,0 +1,163 @@
+"""Read a model's weights, into the class and vocabulary that the objective asked for."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.utils import logging
+
+from objectives_core.errors import UsageError, one_line
+from objectives_core.models.sources import ModelSource, base_of, is_peft_model
+from objectives_core.models.weights import freeze, frozen_view, mark_own_base, merged
+
+
+def load(
+    source: ModelSource,
+    tokenizer: Any,
+    device: torch.device,
+    warn: Callable[[str], None],
+    *,
+    frozen: bool,
+) -> Any:
+    """A caller's own model is returned itself only if it is to be trained as it is."""
+    try:
+        module = _read(source, warn) if source.loaded is None else source.loaded
+    except Exception as error:
+        raise UsageError(f"{source.label} did not load: {one_line(error)}.") from error
+    _check_supported(module, source)
+    if frozen:
+        module = frozen_view(module)
+    if source.needs.score_head:
+        if source.merges_adapter or not _is_scorer(base_of(module)):
+            module = _as_scorer(module, source, warn).requires_grad_(not frozen)
+        _set_pad(module, tokenizer.pad_token_id)
+    _make_room(module, [getattr(tokenizer, f"{kind}_id") for kind in source.needs.tokens])
+    freeze(module, source.needs)
+    if frozen:
+        module.requires_grad_(False)
+    return module.to(device=device, dtype=torch.float32).eval()
+
+
+def _check_supported(module: Any, source: ModelSource) -> None:
+    if getattr(module, "is_quantized", False):
+        raise UsageError(f"{source.label} is quantised, which is not supported yet.")
+    adapter = module.active_peft_config if isinstance(module, PeftModel) else None
+    # Both kinds depend on where a sequence starts in its row, which a flat layout moves.
+    if adapter and (
+        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+    ):
+        raise UsageError(
+            f"{source.label} has a prompt-tuning or activated adapter; use plain LoRA."
+        )
+
+
+def _read(source: ModelSource, warn: Callable[[str], None]) -> Any:
+    with _base_folder(source) as name:
+        if source.needs.score_head and not source.merges_adapter:
+            # An adapter for scoring brings its own head.
+            say = warn if source.adapter_base is None else lambda _: None
+            module = _read_scorer(AutoModelForSequenceClassification, name, source, say)
+        else:
+            model_class = source.needs.model_class or AutoModelForCausalLM
+            module, missing = _from_pretrained(model_class, name)
+            _refuse_missing(missing)
+    if source.adapter_base is None:
+        return module
+    if source.holds_its_base:
+        module.name_or_path = module.config.name_or_path = source.name
+        mark_own_base(module)
+    return PeftModel.from_pretrained(module, source.name, is_trainable=True)
+
+
+@contextmanager
+def _base_folder(source: ModelSource) -> Iterator[str]:
+    """Where the weights are without the adapter, which transformers would attach by itself."""
+    if not source.holds_its_base:
+        yield source.adapter_base or source.name
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in Path(source.name).iterdir():
+            if not file.name.startswith("adapter_"):
+                Path(folder, file.name).symlink_to(file)
+        yield folder
+
+
+def _from_pretrained(model_class: Any, name: str | None, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that start at random."""
+    module, report = model_class.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+    )
+    return module, sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])])
+
+
+def _refuse_missing(names: list[str]) -> None:
+    if names:
+        raise ValueError(f"it has no weights for {names[0]}, which would start at random")
+
+
+def _is_scorer(module: Any) -> bool:
+    classifier = CLASSIFIERS.get(type(module.config), ())
+    return isinstance(module, classifier) and module.config.num_labels == 1
+
+
+def _as_scorer(module: Any, source: ModelSource, warn: Callable[[str], None]) -> Any:
+    if is_peft_model(module):
+        module = merged(copy.deepcopy(module))
+    weights = {name: value.clone() for name, value in module.state_dict().items()}
+    scorer = _read_scorer(CLASSIFIERS[type(module.config)], None, source, warn, state_dict=weights)
+    scorer.name_or_path = scorer.config.name_or_path = source.name
+    return scorer
+
+
+def _read_scorer(
+    model_class: Any,
+    name: str | None,
+    source: ModelSource,
+    warn: Callable[[str], None],
+    **more: Any,
+) -> Any:
+    config = copy.deepcopy(source.config)
+    config.num_labels, config.problem_type = 1, None
+    # Transformers would print a table of the head's weights; one line says it below.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        module, new = _from_pretrained(
+            model_class, name, config=config, ignore_mismatched_sizes=True, **more
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+    backbone = module.base_model_prefix + "."
+    _refuse_missing([n for n in new if n.startswith(backbone) and ".pooler." not in n])
+    if new:
+        warn(f"{source.label} has no score head with one output, so a new one starts at random.")
+        mark_own_base(module)
+    return module
+
+
+def _set_pad(module: Any, pad_id: int) -> None:
+    """A decoder's own forward scores the last token that is not this one."""
+    for config in (module.config, module.config.get_text_config()):
+        if getattr(config, "pad_token_id", None) != pad_id:
+            config.pad_token_id = pad_id
+            mark_own_base(module)
+
+
+def _make_room(module: Any, ids: list[int]) -> None:
+    """Grow the vocabulary to hold these ids. A new token starts as the mean of the others."""
+    known = module.config.get_text_config().vocab_size
+    if max(ids, default=0) < known:
+        return
+    base_of(module).resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+    with torch.no_grad():
+        for layer in filter(None, (module.get_input_embeddings(), module.get_output_embeddings())):
+            for parameter in layer.parameters(recurse=False):
+                parameter[known:] = parameter[:known].mean(0)
+    mark_own_base(module, grown=True)

@@ -1,0 +1,140 @@
+"""Sampling from a model's own distribution. Its generation config has no say in it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from objectives_core.contract.tokens import Ints, TokenSequence
+from objectives_core.models.layout import split_by_budget
+from objectives_core.models.runner import Runner
+from objectives_core.models.scorer import to_its_end
+from objectives_core.models.sources import base_of
+
+
+class Decoder(Protocol):
+    """Some sequences as they grow. Both methods return the next logits, float32 `[rows, ids]`."""
+
+    def start(self, prompts: Sequence[Ints]) -> Tensor: ...
+
+    def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
+        """Keep only these rows, and add a token to each."""
+        ...
+
+
+class Cached:
+    """The model's own key-value cache, over prompts that are padded on the left."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._cache = runner, None
+        accepted = inspect.signature(base_of(runner.module).forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
+
+    def start(self, prompts: Sequence[Ints]) -> Tensor:
+        distinct = {prompt.tobytes(): prompt for prompt in prompts}
+        lengths = np.array([len(prompt) for prompt in distinct.values()])
+        width = int(lengths.max())
+        ids = np.stack([np.pad(p, (width - len(p), 0), mode="edge") for p in distinct.values()])
+        self._mask = self._runner.tensor(np.arange(width) >= width - lengths[:, None]).long()
+        logits = self._run(self._runner.tensor(ids))
+        rows = [list(distinct).index(prompt.tobytes()) for prompt in prompts]
+        self._keep(rows)
+        return logits[rows]
+
+    def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
+        self._keep(rows)
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._run(self._mask.new_tensor(tokens)[:, None])
+
+    def _keep(self, rows: list[int]) -> None:
+        if rows != list(range(len(self._mask))):
+            cache: Any = self._cache
+            cache.reorder_cache(self._mask.new_tensor(rows))
+            self._mask = self._mask[rows]
+
+    def _run(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        with self._runner.autocast():
+            output = self._runner.module(
+                input_ids=ids,
+                attention_mask=self._mask,
+                position_ids=positions,
+                use_cache=True,
+                **{self._cache_name: self._cache} | self._last_only,
+            )
+        self._cache = output[self._cache_name]
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+
+class Rereading:
+    """Runs each whole sequence again for every token: slow, and right for any model."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def start(self, prompts: Sequence[Ints]) -> Tensor:
+        self._sequences, runner = list(prompts), self._runner
+        whole = [to_its_end(TokenSequence.of(ids, ())) for ids in prompts]
+        last = {}
+        rows, budget = [[each] for each in whole], runner.limits.token_budget
+        for group in split_by_budget(rows, runner.plan.layout, budget):
+            for each, found in runner.locate([whole[row] for row in group]).items():
+                last[each] = found.states[found.path[each.sources]]
+        return runner.head(1.0)(torch.cat([last[each] for each in whole]))
+
+    def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
+        pairs = zip(rows, tokens, strict=True)
+        return self.start([np.append(self._sequences[row], token) for row, token in pairs])
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ints
+    most: int
+    """New tokens, at least 1."""
+    generator: torch.Generator
+
+
+@dataclass(frozen=True)
+class Rules:
+    temperature: float
+    stop_ids: frozenset[int]
+    vocabulary: int
+    """Ids from here on are never drawn, as some model of the run cannot read them."""
+
+
+def sample(
+    new_decoder: Callable[[], Decoder], requests: Sequence[Request], rules: Rules
+) -> list[list[int]]:
+    decoder = new_decoder()
+    completions: list[list[int]] = [[] for _ in requests]
+    active = list(range(len(requests)))
+    logits = decoder.start([request.prompt for request in requests])
+    while True:
+        generators = [requests[number].generator for number in active]
+        tokens = _draw(logits[:, : rules.vocabulary], generators, rules.temperature)
+        rows = []
+        for row, (number, token) in enumerate(zip(active, tokens, strict=True)):
+            completions[number].append(token)
+            if token not in rules.stop_ids and len(completions[number]) < requests[number].most:
+                rows.append(row)
+        if not rows:
+            return completions
+        active = [active[row] for row in rows]
+        logits = decoder.extend(rows, [tokens[row] for row in rows])
+
+
+def _draw(logits: Tensor, generators: list[torch.Generator], temperature: float) -> list[int]:
+    """The Gumbel-max draw, which rounding in the logits almost never changes."""
+    if temperature > 0:
+        noise = torch.empty_like(logits)
+        for row, generator in zip(noise, generators, strict=True):
+            row.exponential_(generator=generator)
+        logits = logits - temperature * noise.clamp_(min=1e-30).log_()
+    return logits.argmax(-1).tolist()
