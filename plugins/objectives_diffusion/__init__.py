@@ -1,0 +1,9 @@
+"""Objectives that teach a model to write by removing noise from blocks of tokens."""
+
+from objectives_core import Objective, hookimpl
+from objectives_diffusion.masked import BlockDiffusion
+
+
+@hookimpl
+def objectives() -> list[type[Objective]]:
+    return [BlockDiffusion]
