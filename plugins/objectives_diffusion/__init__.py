@@ -2,8 +2,9 @@
 
 from objectives_core import Objective, hookimpl
 from objectives_diffusion.masked import BlockDiffusion
+from objectives_diffusion.uniform import UniformBlockDiffusion
 
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
-    return [BlockDiffusion]
+    return [BlockDiffusion, UniformBlockDiffusion]
