@@ -1,10 +1,41 @@
-"""Objectives that learn from a better and a worse reply."""
+"""Objectives that learn from better and worse replies."""
 
 from objectives_core import Objective, hookimpl
+from objectives_preference.dpo_aot import DPOAOT
+from objectives_preference.dpo_aot_unpaired import DPOAOTUnpaired
+from objectives_preference.dpo_apo_down import DPOAPODown
+from objectives_preference.dpo_apo_zero import DPOAPOZero
+from objectives_preference.dpo_bco_pair import DPOBCOPair
+from objectives_preference.dpo_discopop import DPODiscoPOP
+from objectives_preference.dpo_exo_pair import DPOExoPair
 from objectives_preference.dpo_hinge import DPOHinge
+from objectives_preference.dpo_ipo import DPOIPO
+from objectives_preference.dpo_nca_pair import DPONCAPair
+from objectives_preference.dpo_robust import DPORobust
+from objectives_preference.dpo_sft import DPOSFT
 from objectives_preference.dpo_sigmoid import DPOSigmoid
+from objectives_preference.dpo_sigmoid_norm import DPOSigmoidNorm
+from objectives_preference.dpo_sppo_hard import DPOSPPOHard
+from objectives_preference.dpo_udpo import DPOUDPO
 
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
-    return [DPOSigmoid, DPOHinge]
+    return [
+        DPOAOT,
+        DPOAOTUnpaired,
+        DPOAPODown,
+        DPOAPOZero,
+        DPOBCOPair,
+        DPODiscoPOP,
+        DPOExoPair,
+        DPOHinge,
+        DPOIPO,
+        DPONCAPair,
+        DPORobust,
+        DPOSFT,
+        DPOSigmoid,
+        DPOSigmoidNorm,
+        DPOSPPOHard,
+        DPOUDPO,
+    ]

@@ -1,35 +1,58 @@
-"""What the DPO variants share: implicit rewards and their metrics."""
+"""The DPO variants that see only the margin between two rewards, under any f-divergence."""
 
+import math
 from abc import abstractmethod
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from objectives_core import Loss, Model, Objective, Pairs
+from objectives_core import Pairs
+from objectives_preference.common import LARGEST_EXPONENT, only_with
+from objectives_preference.ratios import RatioDPO
+
+Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 
 
-class DPO(Objective):
+class DPO(RatioDPO):
     """A reply's implicit reward is β · log(π(reply) / π_ref(reply)). arXiv:2305.18290."""
 
-    schema = Pairs
-    beta: float = Field(default=0.1, gt=0, description="Strength of the pull to the reference.")
+    largest_exponent: ClassVar[float] = LARGEST_EXPONENT
+    f_divergence_type: Divergence = Field(
+        default="reverse_kl", description="The divergence that holds the policy to the reference."
+    )
+    f_alpha_divergence_coef: float = Field(
+        default=0.5, description="The alpha of alpha_divergence: 0 is forward_kl, 1 reverse_kl."
+    )
+
+    @model_validator(mode="after")
+    def _alpha_is_used(self) -> Self:
+        only_with(self, "f_alpha_divergence_coef", "f_divergence_type", "alpha_divergence")
+        return self
 
     @abstractmethod
     def pair_loss(self, margin: Tensor) -> Tensor:
         """Each pair's loss, from the chosen reward minus the rejected one."""
 
-    def loss(self, batch: Pairs, policy: Model, reference: Model) -> Loss:
-        ref_chosen, ref_rejected = reference.logprobs(batch.chosen, batch.rejected)
-        chosen, rejected = policy.logprobs(batch.chosen, batch.rejected)  # [rows, tokens]
-        chosen_reward = self.beta * (chosen - ref_chosen).sum(-1)  # [rows]
-        rejected_reward = self.beta * (rejected - ref_rejected).sum(-1)
-        margin = chosen_reward - rejected_reward
-        metrics = {
-            "rewards/chosen": chosen_reward,
-            "rewards/rejected": rejected_reward,
-            "rewards/margins": margin,
-            "rewards/accuracies": margin > 0,
-            "logps/chosen": chosen.sum(-1),
-            "logps/rejected": rejected.sum(-1),
-        }
-        return Loss.per_row(self.pair_loss(margin), **metrics)
+    def ratio_loss(self, batch: Pairs, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return self.pair_loss(self.implicit_reward(chosen) - self.implicit_reward(rejected))
+
+    def implicit_reward(self, ratio: Tensor) -> Tensor:
+        """β times the slope of the divergence at this log-ratio, shifted to be 0 at 0."""
+        if self.f_divergence_type == "js_divergence":
+            return self.beta * (math.log(2) + logsigmoid(ratio))
+        alphas = {"reverse_kl": 1, "forward_kl": 0}
+        power = alphas.get(self.f_divergence_type, self.f_alpha_divergence_coef) - 1
+        if abs(power) < 1e-6:
+            return self.beta * ratio
+        return self.beta / power * (power * ratio).clamp(max=self.largest_exponent).expm1()
+
+
+class NormalisedDPO(DPO):
+    """A variant in which each reward is divided by its reply's length."""
+
+    def ratio_loss(self, batch: Pairs, chosen: Tensor, rejected: Tensor) -> Tensor:
+        better = self.implicit_reward(chosen) / batch.chosen.lengths
+        worse = self.implicit_reward(rejected) / batch.rejected.lengths
+        return self.pair_loss(better - worse)

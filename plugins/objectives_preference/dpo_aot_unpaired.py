@@ -1,0 +1,40 @@
+from pydantic import Field
+from torch import Tensor
+
+from objectives_core import Loss, Model, Pairs
+from objectives_preference.common import SMOOTHING, logistic, same_rank
+from objectives_preference.ratios import LengthDesensitised
+
+
+class MatchedReplies(Pairs):
+    """Each reply with the log-ratio, `[rows]`, that has its rank on the other side."""
+
+    chosen_partner: Tensor
+    rejected_partner: Tensor
+
+
+class DPOAOTUnpaired(LengthDesensitised):
+    """Alignment by optimal transport: chosen rewards beat rejected ones at every quantile.
+
+    loss = -log sigmoid(sort(chosen rewards) - sort(rejected rewards)), sorted over the whole
+    batch. arXiv:2406.05882.
+    """
+
+    name = "dpo-aot-unpaired"
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5, description=SMOOTHING)
+
+    def prepare(self, batch: Pairs, policy: Model, reference: Model) -> MatchedReplies:
+        ratios = self.ratios(batch, policy, reference)
+        return MatchedReplies(
+            **vars(batch),
+            chosen_partner=same_rank(ratios.chosen, ratios.rejected, batch.index),
+            rejected_partner=same_rank(ratios.rejected, ratios.chosen, batch.index),
+        )
+
+    def loss(self, batch: MatchedReplies, policy: Model, reference: Model) -> Loss:
+        ratios, smoothing = self.ratios(batch, policy, reference), self.label_smoothing
+        up = logistic(self.beta * (ratios.chosen - batch.chosen_partner), smoothing)
+        down = logistic(self.beta * (batch.rejected_partner - ratios.rejected), smoothing)
+        # A match appears once from each end: keep both gradients, but count its value once.
+        both = up + down
+        return Loss.per_row(both - both.detach() / 2, **ratios.metrics)
