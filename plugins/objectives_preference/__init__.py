@@ -1,6 +1,7 @@
 """Objectives that learn from better and worse replies."""
 
 from objectives_core import Objective, hookimpl
+from objectives_preference.cpo import CPO
 from objectives_preference.dpo_aot import DPOAOT
 from objectives_preference.dpo_aot_unpaired import DPOAOTUnpaired
 from objectives_preference.dpo_apo_down import DPOAPODown
@@ -17,11 +18,14 @@ from objectives_preference.dpo_sigmoid import DPOSigmoid
 from objectives_preference.dpo_sigmoid_norm import DPOSigmoidNorm
 from objectives_preference.dpo_sppo_hard import DPOSPPOHard
 from objectives_preference.dpo_udpo import DPOUDPO
+from objectives_preference.orpo import ORPO
+from objectives_preference.simpo import SimPO
 
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
     return [
+        CPO,
         DPOAOT,
         DPOAOTUnpaired,
         DPOAPODown,
@@ -38,4 +42,6 @@ def objectives() -> list[type[Objective]]:
         DPOSigmoidNorm,
         DPOSPPOHard,
         DPOUDPO,
+        ORPO,
+        SimPO,
     ]
