@@ -18,6 +18,7 @@ from objectives_preference.dpo_sigmoid import DPOSigmoid
 from objectives_preference.dpo_sigmoid_norm import DPOSigmoidNorm
 from objectives_preference.dpo_sppo_hard import DPOSPPOHard
 from objectives_preference.dpo_udpo import DPOUDPO
+from objectives_preference.kto import KTO
 from objectives_preference.orpo import ORPO
 from objectives_preference.simpo import SimPO
 
@@ -42,6 +43,7 @@ def objectives() -> list[type[Objective]]:
         DPOSigmoidNorm,
         DPOSPPOHard,
         DPOUDPO,
+        KTO,
         ORPO,
         SimPO,
     ]
