@@ -11,13 +11,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Job:
-    """DPO with LoRA in float32, on the first rows of a JSONL file in file order."""
+    """Training with LoRA in float32, on the first rows of a file in file order."""
 
+    benchmark: str
     model: str
     data: str
     steps: int
+    teacher: str | None = None
     batch_size: int = 8
-    beta: float = 0.1
     learning_rate: float = 1e-4
     max_length: int = 1024
     lora_r: int = 16
@@ -26,11 +27,21 @@ class Job:
 
     def rows(self) -> list[dict[str, Any]]:
         wanted = self.steps * self.batch_size
-        with open(self.data, encoding="utf-8") as lines:
-            rows = [json.loads(line) for line in islice(lines, wanted)]
+        with open(self.data, encoding="utf-8") as file:
+            is_array = file.readline().lstrip().startswith("[")
+            file.seek(0)
+            rows = list(islice(json.load(file) if is_array else map(json.loads, file), wanted))
         if len(rows) < wanted:
             raise SystemExit(f"{self.data} has {len(rows)} rows; {self.steps} steps need {wanted}.")
-        return rows
+        return [from_alpaca(row) if {"instruction", "output"} <= set(row) else row for row in rows]
+
+
+def from_alpaca(row: dict[str, Any]) -> dict[str, Any]:
+    request = "\n\n".join(filter(None, [row["instruction"], row.get("input")]))
+    return {
+        "prompt": [{"role": "user", "content": request}],
+        "completion": [{"role": "assistant", "content": row["output"]}],
+    }
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,18 @@ import tempfile
 
 import objectives_core as oc
 from job import read_request, write_result
+from table import BENCHMARKS
 
 
 def main() -> None:
     job, options = read_request()
+    benchmark = BENCHMARKS[job.benchmark]
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
-            oc.get("dpo-sigmoid", beta=job.beta),
+            benchmark.objective,
+            set=benchmark.hyperparameters,
             model=job.model,
+            teacher=job.teacher,
             data=job.rows(),
             output=output,
             device="cpu",

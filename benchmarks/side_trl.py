@@ -1,16 +1,22 @@
-"""Run the job with TRL's DPOTrainer. The options override TRL's own defaults."""
+"""Run the job with one of TRL's trainers. The options override TRL's own defaults."""
 
 import tempfile
 import time
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import DPOConfig, DPOTrainer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
-from job import read_request, write_result
+from job import Job, read_request, write_result
+from table import BENCHMARKS
 
 
 class StepTimer(TrainerCallback):  # type: ignore[misc]
@@ -25,19 +31,40 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
         self.seconds.append(time.perf_counter() - self._start)
 
 
+def by_length(job: Job) -> list[dict[str, Any]]:
+    """Each step keeps its rows, so its loss is the same, and micro-batches need less padding.
+
+    The `batch_rebalance` sampler does the like, but also shuffles rows between steps.
+    """
+    rows, size = job.rows(), job.batch_size
+    steps = (rows[start : start + size] for start in range(0, len(rows), size))
+    return [row for step in steps for row in sorted(step, key=lambda row: len(str(row)))]
+
+
 def main() -> None:
     job, options = read_request()
+    benchmark = BENCHMARKS[job.benchmark]
+    config_class = resolve_name(f"{benchmark.trainer}Config")
+    trainer_class = resolve_name(f"{benchmark.trainer}Trainer")
     micro_batch = options.pop("micro_batch", job.batch_size)
-    model = AutoModelForCausalLM.from_pretrained(
-        job.model, dtype=torch.float32, attn_implementation=options.pop("attention", None)
-    )
+    loading = {"dtype": torch.float32, "attn_implementation": options.pop("attention", None)}
+    kind = AutoModelForSequenceClassification if benchmark.score_head else AutoModelForCausalLM
+    models = {"model": kind.from_pretrained(job.model, **loading)}
+    rows = by_length(job) if options.pop("by_length", False) else job.rows()
+    if job.teacher:
+        # TRL would leave the teacher filling a cache that nothing reads.
+        teacher = AutoModelForCausalLM.from_pretrained(job.teacher, use_cache=False, **loading)
+        models["teacher_model"] = teacher
+        # GKDTrainer takes only whole conversations.
+        rows = [
+            {"messages": row.get("messages") or row["prompt"] + row["completion"]} for row in rows
+        ]
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as output:
-        config = DPOConfig(
+        config = config_class(
             output_dir=output,
             use_cpu=True,
             bf16=False,
-            beta=job.beta,
             max_length=job.max_length,
             max_steps=job.steps,
             per_device_train_batch_size=micro_batch,
@@ -49,20 +76,22 @@ def main() -> None:
             logging_steps=1,
             save_strategy="no",
             report_to="none",
+            **benchmark.hyperparameters,
             **options,
         )
         # The adapter is drawn next, so both sides start from the same one.
         torch.manual_seed(job.seed)
-        trainer = DPOTrainer(
-            model=model,
+        trainer = trainer_class(
+            **models,
             args=config,
-            train_dataset=Dataset.from_list(job.rows()),
+            train_dataset=Dataset.from_list(rows),
             processing_class=AutoTokenizer.from_pretrained(job.model),
             peft_config=LoraConfig(
                 r=job.lora_r,
                 lora_alpha=job.lora_alpha,
                 target_modules="all-linear",
-                task_type="CAUSAL_LM",
+                # SEQ_CLS trains the score head in full.
+                task_type="SEQ_CLS" if benchmark.score_head else "CAUSAL_LM",
             ),
             callbacks=[timer],
         )
