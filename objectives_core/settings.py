@@ -90,7 +90,10 @@ class GenerateSettings(ModelSettings):
         description="Put the prompt in the chat template; `auto` does so if there is one, "
         "unless the run trained on plain text.",
     )
-    objective: Any = Field(None, description="Whose sampler to use. Default: the run's own.")
+    objective: Any = Field(
+        None,
+        description="Whose model class and sampler to use. Default: the run's own.",
+    )
     precision: Precision = "auto"
     device: Device = "auto"
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the draws.")

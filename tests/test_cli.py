@@ -36,7 +36,9 @@ def test_list_and_describe():
     facts = json.loads(run("describe", "dpo-hinge", "--json").stdout)
     assert facts["models"] == ["policy", "reference"]
     assert facts["hyperparameters"]["beta"]["default"] == 0.1
-    assert "beta=0.1  float, > 0  Strength" in run("describe", "dpo-hinge").stdout
+    words = " ".join(run("describe", "dpo-hinge").stdout.split())
+    assert "beta=0.1 float, > 0 Strength" in words
+    assert "One of: reverse_kl, forward_kl" in words
     assert "completion or messages" in run("describe", "sft").stdout
 
 

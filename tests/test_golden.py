@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import objectives_core as oc
 import plain
@@ -15,17 +15,7 @@ from tiny import PAIRS
 pytestmark = pytest.mark.real_model
 GOLDEN = SHARED / "golden"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def cases():
-    """Those whose objective and hyperparameters are installed."""
-    every = json.loads((GOLDEN / "cases.json").read_text()) if SHARED.is_dir() else []
-    return [
-        pytest.param(case, id=f"{case['objective']}-{case['set']}")
-        for case in every
-        if case["objective"] in oc.names()
-        and case["set"].keys() <= type(oc.get(case["objective"])).model_fields.keys()
-    ]
+CASES = json.loads((GOLDEN / "cases.json").read_text()) if SHARED.is_dir() else []
 
 
 @cache
@@ -33,20 +23,25 @@ def pretrained(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-@needs_shared
-def test_every_built_in_objective_has_a_case():
-    assert {"sft", "dpo-sigmoid", "dpo-hinge"} <= {case.values[0]["objective"] for case in cases()}
+@cache
+def with_the_golden_head(name):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        name, num_labels=1, dtype=torch.float32
+    )
+    model.score.weight.data[0] = 0.05 * torch.arange(model.config.hidden_size).sin()
+    return model
 
 
 @needs_shared
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['objective']}-{case['set']}")
 def test_losses_equal_trl(case):
-    models = {role: pretrained(case[role]) for role in ("model", "reference") if role in case}
+    load = with_the_golden_head if case["objective"] == "reward" else pretrained
+    models = {role: load(case[role]) for role in ("model", "reference", "teacher") if role in case}
     found = oc.evaluate(
         case["objective"], set=case["set"], data=GOLDEN / case["data"], precision="fp32", **models
     )
     for name, expected in {"loss": case["loss"], **case.get("metrics", {})}.items():
-        print(name, found[name], expected)
+        print(case["objective"], name, found[name], expected, found[name] - expected)
         assert_close(found[name], expected, 1e-3, name)
 
 

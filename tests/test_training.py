@@ -150,7 +150,7 @@ def test_a_run_repeats_and_leaves_the_callers_state_alone(train, tokenizer):
 def test_the_run_is_recorded(train, model_folder):
     run = train(steps=1, set={"beta": 0.3}, max_length=30, lora=True, lora_r=2, lora_alpha=6)
     record = json.loads((run.output / "run.json").read_text())
-    assert record["objective"]["hyperparameters"] == {"beta": 0.3}
+    assert record["objective"]["hyperparameters"] == dict(oc.get("dpo-sigmoid", beta=0.3))
     assert record["objective"]["distribution"] == "objectives-core"
     assert record["reference"] == model_folder
     assert record["rows"] == {"read": 5, "kept": 4, "cut": 1, "dropped": 1, "trained_on": 4}

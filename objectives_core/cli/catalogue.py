@@ -1,7 +1,7 @@
 """What `list` and `describe` print, all of it taken from the objectives' own classes."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
@@ -50,6 +50,7 @@ def _hyperparameter(field: FieldInfo) -> dict[str, Any]:
     default = None if field.is_required() else field.get_default(call_default_factory=True)
     return {
         "type": kind.__name__ if type(kind) is type else str(kind).replace("typing.", ""),
+        "choices": list(map(str, get_args(kind))) if get_origin(kind) is Literal else [],
         "required": field.is_required(),
         "default": to_jsonable_python(default, fallback=repr),
         "bounds": [
@@ -81,8 +82,9 @@ def description(found: dict[str, Any]) -> str:
     hyperparameters = [
         [
             f"{name} (required)" if each["required"] else f"{name}={each['default']}",
-            ", ".join([each["type"], *each["bounds"]]),
-            each["description"],
+            ", ".join(["choice" if each["choices"] else each["type"], *each["bounds"]]),
+            each["description"]
+            + (f" One of: {', '.join(each['choices'])}." if each["choices"] else ""),
         ]
         for name, each in found["hyperparameters"].items()
     ]

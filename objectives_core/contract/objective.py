@@ -67,9 +67,14 @@ class Objective(BaseModel):
     __rmul__ = __mul__
 
     def _roles(self, hook: str) -> list[str]:
-        parameters = list(inspect.signature(getattr(self, hook)).parameters.values())
+        parameters = list(inspect.signature(_method(self, hook)).parameters.values())
         models = parameters if hook == "setup" else parameters[1:]
         return [p.name for p in models if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _method(objective: Objective, hook: str) -> Any:
+    # From the class, as a hyperparameter may have a hook's name.
+    return inspect.getattr_static(type(objective), hook).__get__(objective, type(objective))
 
 
 def _sum(*terms: tuple[float, Objective]) -> Objective:
@@ -94,7 +99,7 @@ def roles(objective: Objective) -> list[str]:
 def call(objective: Objective, hook: str, models: Mapping[str, Any], *batch: Schema) -> Any:
     """Call a hook with the models that it asks for."""
     asked = {role: models[role] for role in roles_of(objective, hook)}
-    return getattr(objective, hook)(*batch, **asked)
+    return _method(objective, hook)(*batch, **asked)
 
 
 def check_objective(candidate: object) -> type[Objective]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -58,6 +59,10 @@ class Handle(Model):
         self._passes = {False: {}, True: {}}
         if self._trained or end_of_batch:
             self._results.clear()
+
+    def precision_of_module(self) -> AbstractContextManager[Any]:
+        """The verbs apply the run's precision. A model that has none gets it around each hook."""
+        return self.runner.autocast() if isinstance(self.runner, Unverified) else nullcontext()
 
     def _logprobs(self, fields: tuple[Tokens, ...], temperature: float) -> tuple[Tensor, ...]:
         self._check("logprobs", fields, temperature)

@@ -80,6 +80,11 @@ def _verified(
     module: Any, role: str, source: ModelSource, fastest: Layout, limits: Limits, display: Display
 ) -> Runner:
     if source.needs.model_class is not None:
+        if fastest is not Layout.TREE or limits.checkpointing == "on":
+            display.warn(
+                f"The objective runs the {role} itself, so --layout and --gradient-checkpointing "
+                "have no effect on it."
+            )
         return Unverified(module, Plan(Layout.SINGLE, None), limits)
     scoring = source.needs.score_head
     verdict = choose_plan(module, source.label, fastest, scoring=scoring)

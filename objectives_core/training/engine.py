@@ -17,7 +17,6 @@ from objectives_core.contract.schema import Schema
 from objectives_core.errors import TrainingError, UsageError, name_rows
 from objectives_core.models.handle import Handle
 from objectives_core.models.layout import split_by_budget
-from objectives_core.models.runner import Unverified
 from objectives_core.training.batches import Split, micro_batch, sequences_by_row
 from objectives_core.training.tally import Tally
 
@@ -107,8 +106,7 @@ class Engine:
         with ExitStack() as stack:
             for model in self.models.values():
                 stack.callback(model.forget, end_of_batch=False)
-            if isinstance(self.policy.runner, Unverified):
-                stack.enter_context(self.policy.runner.autocast())
+            stack.enter_context(self.policy.precision_of_module())
             return call(self.objective, hook, self.models, batch)
 
     @contextmanager

@@ -53,7 +53,12 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
 
     policy = assemble(inputs, running, device, display).policy
     prompts = Tokens([ids], [[True] * len(ids)], device=device)
-    with torch.no_grad(), seeded(settings.seed, device), streams_from(settings.seed):
+    with (
+        torch.no_grad(),
+        policy.precision_of_module(),
+        seeded(settings.seed, device),
+        streams_from(settings.seed),
+    ):
         (reply,) = objective.generate(
             prompts,
             policy,
