@@ -319,3 +319,37 @@ def test_arrays_and_lists_from_prepare_are_split_by_row(convert):
     mine = objective(loss, Numbered, prepare=lambda self, b: b.replace(number=convert(b.index)))
     engine, batch = start(mine, make_model(), PAIRS, token_budget=1)
     assert engine.accumulate(batch, step=1)["number"] == 2
+
+
+def test_a_pass_is_not_reused_once_the_plugin_holds_the_module(tokenizer):
+    def loss(self, batch, policy):
+        module, adapted = policy.module, policy.logprobs(batch.chosen)
+        with torch.no_grad(), module.disable_adapter():
+            base = policy.logprobs(batch.chosen)
+        return Loss.per_row((adapted - base).sum(-1))
+
+    engine, batch = start(objective(loss), make_model(), PAIRS[:1], lora=True)
+    policy, row = nudged(engine.policy.module), (tokenizer, "Name a colour:", " red")
+    expected = (plain.logprobs(policy, *row) - plain.logprobs(make_model(), *row)).sum()
+    assert abs(expected) > 0.01
+    assert_close(engine.accumulate(batch, step=1)["loss"], expected)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_frozen_model_runs_once_per_batch_unless_it_may_have_moved(moves):
+    def prepare(self, batch, reference):
+        reference.logprobs(batch.chosen)
+        if moves:
+            reference.module.model.norm.weight.data *= 1.0
+        return batch
+
+    def loss(self, batch, policy, reference):
+        return Loss.per_row(
+            (policy.logprobs(batch.chosen) - reference.logprobs(batch.chosen))[:, 0]
+        )
+
+    engine, batch = start(objective(loss, prepare=prepare), make_model(), PAIRS)
+    passes = []
+    engine.models["reference"].module.register_forward_hook(lambda *_: passes.append(1))
+    engine.accumulate(batch, step=1)
+    assert len(passes) == 1 + moves

@@ -206,3 +206,19 @@ def test_a_function_that_reduces_over_tokens_is_refused():
     engine, batch = start("sft", make_model(), COMPLETIONS)
     with pytest.raises(oc.UsageError, match="one entry per token"):
         engine.policy.map_logits(torch.mean, batch.completion)
+
+
+def test_a_function_that_has_changed_by_backward_is_refused():
+    engine, batch = start("sft", make_model(), COMPLETIONS)
+    scales = [1.0]
+    values = engine.policy.map_logits(lambda x: (x * scales[-1]).logsumexp(-1), batch.completion)
+    scales.append(4.0)
+    with pytest.raises(oc.UsageError, match="gave other values when it ran again"):
+        values.sum().backward()
+
+
+def test_rows_with_nothing_scored_keep_the_results_axes():
+    engine, batch = start("sft", make_model(), COMPLETIONS[:2])
+    field = batch.prompt.followed_by([[], [5, 6]])[:1]
+    found = engine.policy.map_logits(lambda x, ids: x.topk(3).values, field, torch.zeros(1, 2))
+    assert found.equal(torch.zeros(1, 2, 3))

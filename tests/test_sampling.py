@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -9,7 +10,8 @@ from click.testing import CliRunner
 import objectives_core as oc
 from objectives_core.cli.main import cli
 from objectives_core.contract.randomness import streams_from
-from support import start
+from objectives_core.models.sampling import Rereading
+from support import assert_close, start
 from tiny import COMPLETIONS, make_model, make_tokenizer, user
 
 
@@ -128,3 +130,21 @@ def test_a_sampler_that_is_not_installed_is_asked_for(model_folder, tmp_path):
     with pytest.raises(oc.UsageError, match="sampler of 'echo', which is not installed"):
         oc.generate(model=run.output, prompt="Hi")
     assert oc.generate(model=run.output, prompt="Hi", objective=Echo()) == "Hi"
+
+
+def test_padding_never_takes_a_batch_past_the_models_positions():
+    changes = {"max_position_embeddings": 48, "attention_types": [[["global"], 2]], "num_layers": 2}
+    policy, prompts = policy_and_prompts(make_model("gpt_neo", **changes))
+    found = policy.sample(prompts[2:4], max_new_tokens=30, temperature=0)
+    expected = [greedy(policy.module, ids, min(30, 48 - len(ids))) for ids in prompts[2:4].tolist()]
+    assert found.tolist() == expected
+
+
+def test_rope_that_depends_on_length_is_sampled_exactly():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    model = make_model(max_position_embeddings=13, rope_parameters=rope)
+    policy, prompts = policy_and_prompts(model, max_length=99)
+    (ids,) = prompts[:1].tolist()
+    found = Rereading(policy.runner).start([np.array(ids)])
+    model(torch.tensor([[5]]))  # A short input resets its scale.
+    assert_close(found, model(torch.tensor([ids])).logits[:, -1])

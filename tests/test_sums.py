@@ -34,7 +34,7 @@ def test_the_terms_share_one_pass(name, training):
     engine, batch = start(name, make_model(), PAIRS, token_budget=9999)
     passes = []
     for role, model in engine.models.items():
-        model.module.register_forward_hook(lambda *_, role=role: passes.append(role))
+        model.runner.module.register_forward_hook(lambda *_, role=role: passes.append(role))
     with torch.set_grad_enabled(training):
         list(engine._shares(batch, None, Tally()))
     assert sorted(passes) == ["policy", "reference"]
@@ -130,7 +130,7 @@ def test_every_kind_of_objective_takes_weights(name, tokenizer):
 
 def test_a_schema_that_reads_the_weight_itself_is_not_weighted_twice(tokenizer):
     class Weighted(oc.Demonstrations):
-        weight: oc.Number = oc.column(default=1.0)
+        share: oc.Number = oc.column("weight", default=1.0)
 
     class Own(oc.Objective):
         name = "own"
@@ -138,7 +138,7 @@ def test_a_schema_that_reads_the_weight_itself_is_not_weighted_twice(tokenizer):
 
         def loss(self, batch, policy):
             nll = -policy.logprobs(batch.completion)
-            return oc.Loss.per_token(batch.weight[:, None] * nll, batch.completion)
+            return oc.Loss.per_token(batch.share[:, None] * nll, batch.completion)
 
     options = {"model": make_model(), "tokenizer": tokenizer, "data": weigh(COMPLETIONS)}
     expected = oc.evaluate("sft", **options)["loss"]
@@ -151,4 +151,23 @@ def test_a_bad_weight_is_named(weight, model_folder):
     with pytest.raises(oc.UsageError, match="row 2: 'weight'"):
         oc.evaluate(
             "sft", model=model_folder, data=[{"text": "a"}, {"text": "b", "weight": weight}]
+        )
+
+
+def test_a_term_may_add_columns_for_the_others_but_not_rewrite_theirs(tokenizer):
+    class Shouted(oc.Demonstrations):
+        @classmethod
+        def from_row(cls, row):
+            return row | {"completion": row["answer"].upper()}
+
+    class Shout(type(oc.get("sft"))):
+        name = "shout"
+        schema = Shouted
+
+    total, options = oc.get("sft") + Shout(), {"model": make_model(), "tokenizer": tokenizer}
+    found = oc.evaluate(total, data=[{"prompt": "Hi", "answer": " you"}], **options)
+    assert found["loss/sft"] == found["loss/shout"]
+    with pytest.raises(oc.UsageError, match="row 1: shout rewrites 'completion', which sft reads"):
+        oc.evaluate(
+            total, data=[{"prompt": "Hi", "answer": " you", "completion": " you"}], **options
         )

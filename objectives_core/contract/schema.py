@@ -123,6 +123,6 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
     return tuple(found)
 
 
-def reads_weight(schema: type[Schema]) -> bool:
+def weight_field(schema: type[Schema]) -> str | None:
     """A schema that reads the column itself decides what it means, and the engine keeps out."""
-    return any(WEIGHT in (field.name, *field.aliases) for field in data_fields(schema))
+    return next((f.name for f in data_fields(schema) if WEIGHT in (f.name, *f.aliases)), None)

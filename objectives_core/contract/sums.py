@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 from torch import Tensor
@@ -13,13 +13,12 @@ from objectives_core.contract.model import Model
 from objectives_core.contract.objective import Objective, call, roles_of
 from objectives_core.contract.schema import (
     SCORED_KINDS,
-    WEIGHT,
     DataField,
     Kind,
     Schema,
     column,
     data_fields,
-    reads_weight,
+    weight_field,
 )
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
@@ -66,7 +65,7 @@ class Combination(Objective):
                     "with the same rows in the same order."
                 )
             prepared[f"term{place}"] = own
-        weight = getattr(batch, WEIGHT, None)
+        weight = getattr(batch, weight_field(self.schema) or "", None)
         return _holder(len(self.terms))(index=batch.index, weight=weight, **prepared)
 
     def loss(self, batch: Any, **models: Model) -> Loss:
@@ -75,7 +74,7 @@ class Combination(Objective):
             term = self.terms[place][1]
             loss = checked(call(term, "loss", models, getattr(batch, f"term{place}")), len(batch))
             # The engine leaves this column alone once any term reads it.
-            by_column = isinstance(batch.weight, Tensor) and not reads_weight(term.schema)
+            by_column = isinstance(batch.weight, Tensor) and not weight_field(term.schema)
             losses[place] = weighted(loss, batch.weight) if by_column else loss
         uses = Counter(name for loss in losses.values() for name in metric_names(loss))
         shared = {name for name, count in uses.items() if count > 1}
@@ -150,18 +149,25 @@ def _merged(classes: tuple[type[Objective], ...]) -> tuple[type[Schema], list[di
         for name, field in merged.items()
     }
     body["__annotations__"] = {name: Annotated[Any, field.kind] for name, field in merged.items()}
-    transforms = {_transform_of(schema): schema.from_row for schema in schemas}
-    transforms.pop(_transform_of(Schema), None)
-    if transforms:
-
-        def from_row(row: dict[str, Any]) -> dict[str, Any]:
-            for transform in transforms.values():
-                row = transform(row)
-            return row
-
-        body["from_row"] = staticmethod(from_row)
+    if any(_transform_of(schema) is not Schema for schema in schemas):
+        body["from_row"] = staticmethod(partial(_transformed, classes))
     title = "+".join(dict.fromkeys(schema.__name__ for schema in schemas))
     return type(title, (Schema,), body), sources
+
+
+def _transformed(classes: tuple[type[Objective], ...], row: dict[str, Any]) -> dict[str, Any]:
+    """Each distinct `from_row` in turn. One may add columns for all, but not rewrite another's."""
+    for owner, cls in {_transform_of(cls.schema): cls for cls in classes}.items():
+        before, row = row, cls.schema.from_row(dict(row))
+        for other in (each for each in classes if _transform_of(each.schema) is not owner):
+            read = {n for f in data_fields(other.schema) for n in (f.name, f.in_sums, *f.aliases)}
+            for name in (name for name in before if name in read and name in row):
+                if row[name] is not before[name] and row[name] != before[name]:
+                    raise ValueError(
+                        f"{cls.name} rewrites '{name}', which {other.name} reads too. "
+                        "Train them one after another"
+                    )
+    return row
 
 
 def _transform_of(schema: type[Schema]) -> type:

@@ -21,7 +21,7 @@ from objectives_core.contract.schema import (
     Kind,
     Schema,
     data_fields,
-    reads_weight,
+    weight_field,
 )
 from objectives_core.contract.tokens import TokenSequence, collect
 from objectives_core.data.columns import ColumnMap
@@ -103,7 +103,7 @@ class TokenTable:
     def _records(
         self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
     ) -> Iterator[dict[str, Any]]:
-        fields = self._fields if reads_weight(self._schema) else (*self._fields, _WEIGHT)
+        fields = self._fields if weight_field(self._schema) else (*self._fields, _WEIGHT)
         columns, report = ColumnMap(fields, renames), self.report
         for index, (original, line) in enumerate(rows.items):
             report.rows_read += 1

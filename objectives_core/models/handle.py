@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +23,7 @@ from objectives_core.contract.tokens import (
 from objectives_core.errors import UsageError
 from objectives_core.models import sampling
 from objectives_core.models.abilities import cache_problem, pattern_problem
-from objectives_core.models.layout import Layout, split_by_budget
+from objectives_core.models.layout import split_by_budget
 from objectives_core.models.mapping import Argument, map_chunks
 from objectives_core.models.runner import Located, Runner, Unverified
 from objectives_core.models.scorer import Scorer
@@ -47,18 +46,27 @@ class Shared:
 
 class Handle(Model):
     def __init__(self, runner: Runner, role: str, shared: Shared, *, trained: bool) -> None:
-        self.runner, self.module, self.tokenizer = runner, runner.module, shared.tokenizer
+        self.runner, self.tokenizer = runner, shared.tokenizer
         self.max_length, self.stop_ids = shared.max_length, shared.stop_ids
         self._role, self._shared, self._trained = role, shared, trained
         # Both by whether there is a graph; results also by temperature.
         self._results: dict[tuple[float, bool], dict[TokenSequence, Tensor]] = {}
         self._passes: dict[bool, dict[Hashable, Located]] = {False: {}, True: {}}
+        self._handed_out = False
 
-    def forget(self, *, end_of_batch: bool = True) -> None:
+    @property
+    def module(self) -> Any:  # type: ignore[override]
+        """Whoever holds it may switch an adapter or move weights, so passes are then not reused."""
+        self._handed_out = True
+        return self.runner.module
+
+    def forget(self, *, whole_batch: bool = True) -> None:
         """After a micro-batch a graph is spent. A frozen model's results hold for the batch."""
         self._passes = {False: {}, True: {}}
-        if self._trained or end_of_batch:
+        if self._trained or self._handed_out or whole_batch:
             self._results.clear()
+        if whole_batch:
+            self._handed_out = False
 
     def precision_of_module(self) -> AbstractContextManager[Any]:
         """The verbs apply the run's precision. A model that has none gets it around each hook."""
@@ -90,6 +98,10 @@ class Handle(Model):
         temperature: float = 1.0,
     ) -> Tensor:
         sources = [self._source(other, field, temperature) for other in (self, *others)]
+        if not field.lengths.any():
+            # The function alone knows the result's trailing axes.
+            nothing = map_chunks(function, [source([]) for source in sources])
+            return spread(field, nothing)
         found: dict[TokenSequence, Tensor] = {}
         for sequences in self._groups((field,), but={}):
             # This model last: frozen ones should not run beside a trained one's activations.
@@ -106,15 +118,14 @@ class Handle(Model):
             raise UsageError("sample needs max_new_tokens from 1 and a temperature from 0.")
         prompts.followed_by([[]] * len(prompts))  # It refuses lists and patterns.
         requests = [self._request(each.ids, max_new_tokens) for each in sequences_of(prompts)]
-        sizes = [[TokenSequence(np.pad(r.prompt, (0, r.most)), r.prompt[:0])] for r in requests]
-        longest = max(len(row[0].ids) for row in sizes)
+        longest = max(len(r.prompt) for r in requests) + max(r.most for r in requests)
         cached = longest < (self.runner.plan.alone_from or math.inf) and self._cache_works
         decoder = partial(sampling.Cached if cached else sampling.Rereading, self.runner)
         rules = sampling.Rules(temperature, self.stop_ids, self._shared.vocabulary)
         budget = _SAMPLING_BUDGETS * self.runner.limits.token_budget
         completions: dict[int, list[int]] = {}
         with torch.no_grad():
-            for group in split_by_budget(sizes, Layout.PLAIN, budget):
+            for group in sampling.decoded_together(requests, budget, self.max_length):
                 drawn = sampling.sample(decoder, [requests[row] for row in group], rules)
                 completions.update(zip(group, drawn, strict=True))
         return prompts.followed_by([completions[row] for row in range(len(prompts))])
@@ -139,6 +150,8 @@ class Handle(Model):
     def _locate(self, sequences: list[TokenSequence]) -> dict[TokenSequence, Located]:
         """Each sequence's states, from a remembered pass where one covers it."""
         with_grad, found = self._with_grad, {}
+        if self._handed_out:
+            self._passes = {False: {}, True: {}}
         for each in to_run(sequences):
             for passes in [self._passes[True], *([] if with_grad else [self._passes[False]])]:
                 if each.key in passes and len(passes[each.key].path) >= len(each.inputs):
@@ -169,9 +182,13 @@ class Handle(Model):
             raise UsageError("map_logits takes no tensors for a field that repeats a row.")
         flat = other.to(self.runner.device)[field.mask.to(self.runner.device)]
         parts = dict(zip(every, flat.split([len(s.scored) for s in every]), strict=True))
-        return lambda sequences: Argument(torch.cat([parts[s] for s in sequences]))
+        return lambda sequences: Argument(torch.cat([flat[:0], *(parts[s] for s in sequences)]))
 
     def _logits_of(self, sequences: list[TokenSequence], temperature: float) -> Argument:
+        if not sequences:
+            width = self.runner.module.config.get_text_config().vocab_size
+            none = torch.zeros(0, width, device=self.runner.device, requires_grad=self._with_grad)
+            return Argument(none, lambda logits: logits)
         with torch.set_grad_enabled(self._with_grad):
             states = [
                 at.states.index_select(0, self.runner.tensor(at.path[sequence.sources]))

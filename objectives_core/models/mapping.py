@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from objectives_core.errors import UsageError
 from objectives_core.models.head import chunks_of
@@ -41,6 +41,8 @@ def map_chunks(function: Callable[..., Tensor], arguments: Sequence[Argument]) -
         return result
 
     first = arguments[0].values
+    if not len(first):
+        return run(*(argument.values for argument in arguments))
     sizes = [len(first[rows]) for rows in chunks_of(len(first), _TEMPORARIES * width, first.device)]
     chunks = list(zip(*(argument.values.split(sizes) for argument in arguments), strict=True))
     if not torch.is_grad_enabled():
@@ -50,8 +52,28 @@ def map_chunks(function: Callable[..., Tensor], arguments: Sequence[Argument]) -
         if (result := _with_slopes(run, parts)) is None:
             break
         results.append(result)
-    rest = [checkpoint(run, *parts, use_reentrant=False) for parts in chunks[len(results) :]]
-    return torch.cat(results + rest)
+    return torch.cat(results + [_recomputed(run, parts) for parts in chunks[len(results) :]])
+
+
+def _recomputed(run: Callable[..., Tensor], parts: Sequence[Tensor]) -> Tensor:
+    """Run now and again in backward, which must find the same values."""
+    results: list[Tensor] = []
+
+    def compared(*parts: Tensor) -> Tensor:
+        result = run(*parts)
+        results.append(result.detach())
+        if not torch.allclose(results[0], results[-1], rtol=1e-3, atol=1e-5, equal_nan=True):
+            raise UsageError(
+                "The function given to map_logits gave other values when it ran again in "
+                "backward. It may read a variable that has changed since, such as a loop's, or "
+                "draw from a generator. Bind values with functools.partial, and pass noise in as "
+                "a tensor."
+            )
+        return result
+
+    with set_checkpoint_early_stop(False):
+        result: Tensor = checkpoint(compared, *parts, use_reentrant=False)
+    return result
 
 
 def _first_columns(logits: Tensor, width: int) -> Tensor:

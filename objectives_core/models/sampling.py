@@ -109,6 +109,19 @@ class Rules:
     """Ids from here on are never drawn, as some model of the run cannot read them."""
 
 
+def decoded_together(requests: Sequence[Request], budget: int, width: int) -> list[list[int]]:
+    """Request numbers in groups whose padded cache stays within `budget` tokens and `width`."""
+    groups: list[list[int]] = []
+    for number in sorted(range(len(requests)), key=lambda number: -len(requests[number].prompt)):
+        group = [*groups[-1], number] if groups else [number]
+        grows_to = len(requests[group[0]].prompt) + max(requests[each].most for each in group)
+        if groups and grows_to <= width and len(group) * grows_to <= budget:
+            groups[-1] = group
+        else:
+            groups.append([number])
+    return groups
+
+
 def sample(
     new_decoder: Callable[[], Decoder], requests: Sequence[Request], rules: Rules
 ) -> list[list[int]]:

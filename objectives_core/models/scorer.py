@@ -23,8 +23,8 @@ def token_head(module: Any) -> nn.Module | None:
 
 
 def to_its_end(sequence: TokenSequence) -> TokenSequence:
-    """A sequence whose one output is at the last token. The id after it is never read."""
-    return TokenSequence(np.append(sequence.ids, 0), np.array([len(sequence.ids)]))
+    """A sequence whose one output is at its last token. It has no target."""
+    return TokenSequence(sequence.ids, np.array([len(sequence.ids)]))
 
 
 class Scorer(Runner):
@@ -37,7 +37,6 @@ class Scorer(Runner):
         return list(last if head is None or self.plan.squash is None else head(last))
 
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
-        sequences = [TokenSequence(s.inputs, s.scored) for s in sequences]
         if self.plan.squash is not None:
             return super()._run_padded(sequences)
         ids, mask = (self.tensor(array) for array in padded(sequences).values())

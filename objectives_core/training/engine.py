@@ -105,7 +105,7 @@ class Engine:
     def _call(self, hook: str, batch: Schema) -> Any:
         with ExitStack() as stack:
             for model in self.models.values():
-                stack.callback(model.forget, end_of_batch=False)
+                stack.callback(model.forget, whole_batch=False)
             stack.enter_context(self.policy.precision_of_module())
             return call(self.objective, hook, self.models, batch)
 
@@ -116,12 +116,10 @@ class Engine:
 
         # A held-out row keeps its noise whichever batch it falls in.
         streams = streams_from(seed(number if purpose == _TRAINING else 0))
-        try:
-            with seeded(seed(number), self.device), streams:
-                yield
-        finally:
-            for model in self.models.values():
-                model.forget()
+        for model in self.models.values():
+            model.forget()
+        with seeded(seed(number), self.device), streams:
+            yield
 
 
 def _not_finite(loss: Loss, batch: Schema) -> str:
