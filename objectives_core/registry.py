@@ -94,7 +94,7 @@ def origin(objective: Objective) -> Entry | None:
 
 def get(name: str, /, **hyperparameters: Any) -> Objective:
     """The installed objective of that name, or a sum such as "a + 0.2*b", validated."""
-    terms = _parse(name)
+    terms = parse(name)
     if len(terms) == 1 and terms[0][0] == 1:
         return _build(find(terms[0][1]).objective, hyperparameters)
     return _build_sum([(w, find(term).objective, {}) for w, term in terms], hyperparameters)
@@ -113,7 +113,7 @@ def resolve(objective: str | Objective | type[Objective], changes: dict[str, Any
     return _build(cls, dict(objective) | changes) if changes else objective
 
 
-def _parse(text: str) -> list[tuple[float, str]]:
+def parse(text: str) -> list[tuple[float, str]]:
     """The weights and names of a sum. A minus needs a space before it, as names have hyphens."""
     if not re.search(r"[+*\s]", text):
         return [(1.0, text)]

@@ -153,8 +153,7 @@ def test_the_added_mask_token_survives_saving(lora, tied, tokenizer, tmp_path):
     for loader in [AutoModelForCausalLM, *[AutoPeftModelForCausalLM] * lora]:
         loaded = loader.from_pretrained(run.output)
         assert_close(loaded(ids).logits, run.model(ids).logits)
-        assert loaded.lm_head.weight.equal(loaded.get_input_embeddings().weight) == tied
-        assert lora or (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
+        assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
     again = start("block-diffusion", run.output, ROWS, tokenizer=None, lora=lora)[0].policy
     assert_close(again.module(ids).logits, run.model(ids).logits)
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import objectives_core as oc
 from objectives_core.models import head
 from support import assert_matches, start
-from tiny import COMPLETIONS, VOCABULARY, make_model, make_tokenizer, nudged
+from tiny import COMPLETIONS, VOCABULARY, assistant, make_model, make_tokenizer, nudged, user
 
 lora = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 
@@ -222,3 +222,13 @@ def test_rows_with_nothing_scored_keep_the_results_axes():
     field = batch.prompt.followed_by([[], [5, 6]])[:1]
     found = engine.policy.map_logits(lambda x, ids: x.topk(3).values, field, torch.zeros(1, 2))
     assert found.equal(torch.zeros(1, 2, 3))
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_rows_need_no_completion_when_all_are_written(column, model_folder):
+    options = {"model": model_folder, "teacher": teacher()}
+    bare, whole = [{column: [user("Hi")]}], [{"messages": [user("Hi"), assistant("Hello")]}]
+    written = oc.get("gkd", lmbda=1, max_new_tokens=4)
+    assert oc.evaluate(written, data=bare, **options) == oc.evaluate(written, data=whole, **options)
+    with pytest.raises(oc.UsageError, match="row 1"):
+        oc.evaluate("gkd", data=bare, **options)

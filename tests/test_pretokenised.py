@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import objectives_core as oc
@@ -62,6 +63,12 @@ FORMS = {
     "pair": [in_one_column([row]) for row in IDS],
     "pairs": [in_one_column(IDS[:2], padding=3), in_one_column(IDS[2:])],
     "numbered": [in_one_column(IDS, numbered=True)],
+    "lengths": [
+        {"input_ids": row["chosen"] + row["rejected"], "seq_lengths": [len(row[s]) for s in SIDES]}
+        for row in IDS
+    ],
+    "numpy": [{key: list(np.array(ids)) for key, ids in row.items()} for row in IDS],
+    "csv": [{key: str(np.array(ids)) for key, ids in row.items()} for row in named("{}_ids")],
     "sides": [in_two_columns(IDS)],
 }
 
@@ -145,7 +152,8 @@ TWO = {"input_ids": [5, 6, 5, 7], "position_ids": [0, 1, 0, 1]}
         ({"chosen": [5, 6], "rejected": [5, 7], "position_ids": [0, 1]}, "unclear which ids"),
         ({"chosen_ids": [5, 6]}, "no column 'rejected'"),
         (in_two_columns(IDS) | {"rejected_position_ids": None}, "4 for 'chosen' and 1 for"),
-        (BY_SIDE, "has every 'chosen' first"),
+        ({"chosen": [5, 6, 1, 1], "rejected": [5, 7, 8, 1]}, "looks like padding"),
+        (TWO | {"cu_seqlens": [0, 2, 4]}, "unclear which ids 'cu_seqlens'"),
     ],
 )
 def test_bad_rows_are_named(row, message):
@@ -156,3 +164,24 @@ def test_bad_rows_are_named(row, message):
 def test_an_id_past_the_vocabulary_is_refused():
     with pytest.raises(oc.UsageError, match="token id 9999"):
         judge("reward", [{"chosen": [5, 9999], "rejected": [5, 6]}])
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        (BY_SIDE, "2 of 2 rows paired in turn, though"),
+        (IDS[0] | {"prompt": "Hi"}, "taken to include the prompt"),
+        ({side: str(IDS[0][side]) for side in SIDES}, "read as text, though it looks like ids"),
+    ],
+)
+def test_doubtful_rows_are_reported(row, remark):
+    assert remark in " ".join(read(oc.Pairs, [row])[1].lines())
+
+
+def test_each_packed_row_has_its_own_weight_and_count():
+    weights = [0.5, 2, 0, 1]
+    rows = [row | {"weight": weight} for row, weight in zip(IDS, weights, strict=True)]
+    together = [in_one_column(IDS) | {"weight": weights}]
+    assert_close(judge("reward", together)["loss"], judge("reward", rows)["loss"])
+    counts = read(oc.Pairs, together, max_length=30)[1].counts()
+    assert counts == {"read": 4, "kept": 3, "cut": 1, "dropped": 1}

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import AutoPeftModelForSequenceClassification
+from peft import AutoPeftModelForSequenceClassification, PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.nn.functional import softplus
 from transformers import (
@@ -18,7 +18,7 @@ from transformers import (
 import objectives_core as oc
 from objectives_core.models import attention
 from support import assert_close, assert_matches, start
-from tiny import PAIRS, make_model, make_tokenizer, nudged
+from tiny import PAIRS, make_model, make_tokenizer, nudged, user
 
 SIDES = ("chosen", "rejected")
 ROWS = [row | {"margin": n / 3} for n, row in enumerate(PAIRS)] + [
@@ -118,9 +118,7 @@ def test_the_result_gives_the_same_scores_in_transformers(make, lora, tmp_path):
     assert_close(batched_loss(loaded, saved), expected)
     assert_close(oc.evaluate("reward", model=run.output, data=PAIRS)["loss"], expected)
     if lora:
-        # Peft alone builds on the base that the adapter names, which has no such pad token.
-        adapter = AutoPeftModelForSequenceClassification.from_pretrained(run.output, num_labels=1)
-        adapter.config.pad_token_id = saved.pad_token_id
+        adapter = AutoPeftModelForSequenceClassification.from_pretrained(run.output)
         assert_close(batched_loss(adapter, saved), expected)
 
     for again in {False, lora}:
@@ -187,6 +185,21 @@ def test_encoders_train_on_the_plain_layout(family, lora, tmp_path):
     loaded = AutoModelForSequenceClassification.from_pretrained(run.output)
     assert_close(batched_loss(loaded, tokenizer, end=""), expected)
     assert_close(batched_loss(run.model, tokenizer, end=""), expected)
+    if lora:
+        named = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+        adapted = PeftModel.from_pretrained(named, run.output)
+        assert_close(batched_loss(adapted, tokenizer, end=""), expected)
+
+
+def test_an_encoder_gets_its_frame_in_conversations_and_cut_rows(tmp_path):
+    tokenizer = save_encoder("bert", tmp_path)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    rows = [PAIRS[0], PAIRS[0] | {"prompt": [user("Name a colour:")]}]
+    _, batch = start("reward", tmp_path, rows, tokenizer=tokenizer, max_length=8)
+    for side in SIDES:
+        text = PAIRS[0]["prompt"] + PAIRS[0][side]
+        expected = tokenizer.encode(text, truncation=True, max_length=8)
+        assert getattr(batch, side).tolist(context=True) == [expected] * 2
 
 
 def test_the_callers_model_and_tokenizer_are_left_alone():

@@ -77,7 +77,6 @@ def test_terms_with_their_own_prepare_and_setup():
         ("dpo-sigmoid + sft", {"bta": 1}, "Unknown hyperparameter 'bta'. Did you mean 'beta'"),
         ("dpo-sigmoid + sft", {"sft.beta": 1}, "Unknown hyperparameter 'sft.beta'"),
         ("dpo-sigmoid + sft", {"beta": -1}, "dpo-sigmoid: beta cannot be -1"),
-        ("kto + sft", {}, "read the column 'completion' in different ways"),
     ],
 )
 def test_a_bad_sum_is_refused(name, changes, message):
@@ -148,7 +147,7 @@ def test_a_schema_that_reads_the_weight_itself_is_not_weighted_twice(tokenizer):
 
 @pytest.mark.parametrize("weight", [-1, "heavy", float("nan")])
 def test_a_bad_weight_is_named(weight, model_folder):
-    with pytest.raises(oc.UsageError, match="row 2: 'weight'"):
+    with pytest.raises(oc.UsageError, match=r"row 2: 'weight'.*--column weight="):
         oc.evaluate(
             "sft", model=model_folder, data=[{"text": "a"}, {"text": "b", "weight": weight}]
         )
@@ -171,3 +170,24 @@ def test_a_term_may_add_columns_for_the_others_but_not_rewrite_theirs(tokenizer)
         oc.evaluate(
             total, data=[{"prompt": "Hi", "answer": " you", "completion": " you"}], **options
         )
+
+
+def test_the_weight_column_can_be_switched_off(model_folder):
+    rows = [row | {"weight": "3 kg"} for row in COMPLETIONS]
+    found = oc.evaluate("sft", model=model_folder, data=rows, column="weight=")
+    assert found == oc.evaluate("sft", model=model_folder, data=COMPLETIONS)
+
+
+def test_terms_must_agree_on_what_a_column_holds(model_folder):
+    class Labelled(oc.Demonstrations):
+        label: oc.Text
+
+    class Named(type(oc.get("sft"))):
+        name = "named"
+        schema = Labelled
+
+    with pytest.raises(oc.UsageError, match="read the column 'label' in different ways"):
+        oc.get("kto") + Named()
+    rows = [row | {"label": True} for row in COMPLETIONS]
+    total, alone = (oc.evaluate(n, model=model_folder, data=rows) for n in ("kto + sft", "sft"))
+    assert_close(total["loss/sft"], alone["loss"])

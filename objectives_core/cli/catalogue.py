@@ -28,6 +28,9 @@ def summaries() -> list[dict[str, Any]]:
 
 
 def facts(name: str) -> dict[str, Any]:
+    terms = registry.parse(name)
+    if terms != [(1.0, name)]:
+        return {"name": name, "terms": [facts(term) | {"weight": w} for w, term in terms]}
     entry = registry.find(name)
     cls = entry.objective
     return _summary(entry) | {
@@ -78,6 +81,8 @@ def listing(found: list[dict[str, Any]]) -> str:
 
 
 def description(found: dict[str, Any]) -> str:
+    if "terms" in found:
+        return "\n\n".join(f"{term['weight']:g} * {description(term)}" for term in found["terms"])
     fields = [[" or ".join(f["columns"]), f["holds"]] for f in found["fields"].values()]
     hyperparameters = [
         [

@@ -23,7 +23,7 @@ def collect(name: str, settings: DataSettings, count: int) -> dict[str, Any]:
     rows = []
     for place, index in enumerate(batch.index.tolist()):
         fields = {}
-        for field in data_fields(inputs.objective.schema):
+        for field in data_fields(inputs.objective.row_schema()):
             value = getattr(batch, field.name)
             if field.kind in TOKEN_KINDS:
                 scored = field.kind is not Kind.PROMPT

@@ -32,6 +32,10 @@ class Objective(BaseModel):
     name: ClassVar[str]
     schema: ClassVar[type[Schema]]  # type: ignore[assignment]
 
+    def row_schema(self) -> type[Schema]:
+        """`schema`, or a subclass of it where the hyperparameters change what a row needs."""
+        return self.schema
+
     def setup(self, *args: Any, **kwargs: Any) -> None:
         """Say what the models need, before they load. Each parameter is a role's `Setup`."""
 

@@ -137,13 +137,17 @@ def _merged(classes: tuple[type[Objective], ...]) -> tuple[type[Schema], list[di
                 continue
             name = source[field.name] = prompt if field.kind is Kind.PROMPT else field.name
             first = merged.setdefault(name, field)
-            if (first.kind, first.default) != (field.kind, field.default):
+            # Where one term scores the last turn and another every turn, both get the last.
+            by_turns = {first.kind, field.kind} == {Kind.COMPLETION, Kind.TRANSCRIPT}
+            if not by_turns and (first.kind, first.default) != (field.kind, field.default):
                 raise UsageError(
                     f"{' and '.join(cls.name for cls in classes)} cannot be added: they read "
                     f"the column '{name}' in different ways. Train them one after another."
                 )
             aliases = dict.fromkeys([*first.aliases, field.name, *field.aliases])
-            merged[name] = DataField(name, field.kind, tuple(aliases), field.default)
+            merged[name] = DataField(
+                name, Kind.COMPLETION if by_turns else field.kind, tuple(aliases), field.default
+            )
     body: dict[str, Any] = {
         name: column(*(a for a in field.aliases if a != name), default=field.default)
         for name, field in merged.items()

@@ -8,7 +8,7 @@ from objectives_core.errors import UsageError, suggest
 
 # Columns that shape how a conversation is rendered, whatever the schema.
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
-ID_COLUMNS = ("input_ids", "attention_mask", "position_ids")
+ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completion_mask")
 
 
 class ColumnMap:

@@ -36,6 +36,9 @@ class Encoder:
         # An encoder has no EOS, and closes a text with a token such as [SEP].
         trail = dressed[len(self._lead) + len(bare) :] if scoring else []
         self._end: int | None = trail[-1] if trail else tokenizer.eos_token_id
+        self._framed = bool(trail) and trail[-1] == tokenizer.sep_token_id
+        self.fillers = {tokenizer.pad_token_id, tokenizer.eos_token_id}
+        """What rows of ids may be padded with."""
         self.pad_id: int | None = tokenizer.pad_token_id if scoring else None
         """A classifier's own forward skips this token at a sequence's end."""
 
@@ -49,6 +52,12 @@ class Encoder:
         if end is not None and (ids[-1:] != [end] or start == len(ids)):
             ids.append(end)
         return Encoded(TokenSequence.of(ids, range(start, len(ids))), prompt)
+
+    def cut(self, sequence: TokenSequence, length: int) -> TokenSequence:
+        ids = sequence.ids[:length].copy()
+        if self._framed and sequence.ids[-1] == self._end:
+            ids[-1] = sequence.ids[-1]  # An encoder always meets its closing token.
+        return TokenSequence(ids, sequence.scored[sequence.scored < length])
 
     def start_token(self) -> int:
         """The context for a reply that has none."""
@@ -76,6 +85,9 @@ class Encoder:
             if span.closing_at is not None:
                 scored[self._token_at(whole, span.closing_at, ids)] = True
         sequence = TokenSequence.of(ids, np.flatnonzero(scored))
+        if self._framed and ids[: len(self._lead)] != self._lead:
+            framed = np.array([*self._lead, *ids, self._end])
+            sequence = TokenSequence(framed, sequence.scored + len(self._lead))
         if not spans:
             return Encoded(sequence, whole)
         return Encoded(sequence, whole[: spans[0].start], spans[0].turn)

@@ -1,19 +1,26 @@
 """Rows that hold token ids in place of text: padded, packed or as they are."""
 
-from collections.abc import Callable, Mapping
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from objectives_core.contract.schema import SCORED_KINDS, TOKEN_KINDS, DataField, Kind
 from objectives_core.contract.tokens import Ints, common_prefix
-from objectives_core.data.messages import parse_json
+from objectives_core.data.encoder import Encoder
 from objectives_core.data.report import Remark
 
 _IGNORED_LABEL = -100
-_SCORE_MASKS = ("completion_mask", "assistant_masks")
+_SCORE_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_DESCRIBING = ("position_ids", "attention_mask", "seqlens")
+# As JSON or numpy write a list into a CSV cell.
+_WRITTEN_LIST = re.compile(r"\[[-\d.,\s]+\]")
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,9 @@ class Ids:
 class _Reader:
     """Takes the columns that go with one column of ids out of a row."""
 
-    def __init__(
-        self, row: Mapping[str, Any], pad_id: int | None, remark: Callable[[Remark], None]
-    ) -> None:
-        self._remark = remark
-        self.row, self.used, self._pad_id = dict(row), set[str](), pad_id
+    def __init__(self, row: Mapping[str, Any], encoder: Encoder) -> None:
+        self.row, self.used, self.remarks = dict(row), set[str](), set[Remark]()
+        self._encoder = encoder
 
     def column_of(self, name: str) -> str | None:
         if _is_ids(self.row.get(name)):
@@ -46,17 +51,31 @@ class _Reader:
             raise ValueError(f"'{column}' has a negative token id")
         mask = self._beside(owner, "attention_mask", column, len(ids))
         positions = self._beside(owner, "position_ids", column, len(ids))
+        if not owner and positions is None and "seq_lengths" in self.row:
+            positions = np.concatenate([np.arange(n) for n in self._ints("seq_lengths")])
+            if len(positions) != len(ids):
+                raise ValueError(f"'seq_lengths' must add up to the {len(ids)} of '{column}'")
         scored = self._scored(owner, column, ids)
-        if mask is None:
-            kept = np.arange(np.flatnonzero(ids != self._pad_id).max(initial=-1) + 1)
-            if len(kept) < len(ids):
-                self._remark(Remark.UNPADDED)
-        else:
-            kept = np.flatnonzero(mask)
+        kept = self._unpadded(ids, column, scored) if mask is None else np.flatnonzero(mask)
         if not len(kept):
             raise ValueError(f"'{column}' has no tokens besides padding")
         pieces = np.split(kept, _starts(kept, mask, positions, column))
         return [Ids(ids[p], None if scored is None else np.flatnonzero(scored[p])) for p in pieces]
+
+    def _unpadded(self, ids: Ints, column: str, scored: Any) -> Ints:
+        """The places that count in a row with no attention mask."""
+        length = np.flatnonzero(ids != self._encoder.pad_id).max(initial=-1) + 1
+        if length < len(ids):
+            self.remarks.add(Remark.UNPADDED)
+        # Where pad is EOS, nothing tells whether the first of these belongs to the text.
+        ending = ids[:length][-2:].tolist()
+        counts = self._encoder.scoring or scored is None or scored[-1]
+        if counts and len(ending) == 2 and ending[0] == ending[1] in self._encoder.fillers:
+            raise ValueError(
+                f"'{column}' ends in a run of the token {ending[0]}, which looks like padding. "
+                "Remove the padding, or add an attention mask"
+            )
+        return np.arange(length)
 
     def _scored(self, owner: str, column: str, ids: Ints) -> Any:
         masks = [self._beside(owner, name, column, len(ids)) for name in _SCORE_MASKS]
@@ -78,63 +97,74 @@ class _Reader:
 
     def _ints(self, column: str) -> Ints:
         self.used.add(column)
-        value = self.row.pop(column)
-        value = _listed(parse_json(value, f"'{column}'") if isinstance(value, str) else value)
-        flags = isinstance(value, list) and "mask" in column
-        value = [int(x) if isinstance(x, bool) else x for x in value] if flags else value
+        value = _unwritten(self.row.pop(column))
+        if isinstance(value, list) and "mask" in column:
+            value = [int(x) if isinstance(x, bool | np.bool_) else x for x in value]
         if not _is_ids(value) or max(map(abs, value)) >= 2**31:
             raise ValueError(f"'{column}' must be a list of whole numbers, not {value!r:.60}")
         return np.array(value, np.int64)
 
 
-def unpack(
-    row: Mapping[str, Any],
-    fields: tuple[DataField, ...],
-    pad_id: int | None,
-    remark: Callable[[Remark], None],
-) -> tuple[list[Mapping[str, Any]], set[str]]:
-    """The rows in this one, with `Ids` in their token fields, and the columns that this read.
+@dataclass(frozen=True)
+class Unpacked:
+    rows: list[Mapping[str, Any]]
+    """With `Ids` in their token fields, unless the replies are there as text."""
+    columns_read: set[str]
+    remarks: set[Remark]
 
-    A row that has its replies as text is returned as it is.
-    """
+
+def unpack(row: Mapping[str, Any], fields: tuple[DataField, ...], encoder: Encoder) -> Unpacked:
     tokens = [field for field in fields if field.kind in TOKEN_KINDS]
     replies = [field for field in tokens if field.kind in SCORED_KINDS] or tokens
-    names = [name for field in replies for name in (field.name, *field.aliases)]
-    if any(name in row and not _is_ids(row[name]) for name in names):
-        return [row], set()
-    reader = _Reader(row, pad_id, remark)
+    given = [row[n] for field in replies for n in (field.name, *field.aliases) if n in row]
+    if not all(map(_is_ids, given)):
+        alike = all(_is_ids(ids := _unwritten(value)) and len(ids) > 3 for value in given)
+        prompted = any(field.name in row for field in tokens if field not in replies)
+        return Unpacked([row], set(), {Remark.IDS_AS_TEXT} if alike and not prompted else set())
+    reader = _Reader(row, encoder)
     columns = {field.name: reader.column_of(field.name) for field in tokens}
     found = {name: reader.sequences(column, name) for name, column in columns.items() if column}
     if not any(field.name in found for field in replies):
         if "input_ids" not in row or not replies:
-            return [row], set()
-        found = _dealt(reader.sequences("input_ids", ""), [field.name for field in replies])
-    if stray := [name for name in reader.row if name.endswith(("position_ids", "attention_mask"))]:
+            return Unpacked([row], set(), set())
+        names = [field.name for field in replies]
+        found = _dealt(reader.sequences("input_ids", ""), names, reader.remarks)
+    if stray := [name for name in reader.row if name.endswith(_DESCRIBING)]:
         raise ValueError(
-            f"it is unclear which ids '{stray[0]}' describes. Name it after its field, as in "
-            f"'{replies[0].name}_{stray[0]}', or remove it"
+            f"it is unclear which ids '{stray[0]}' describes, or how. Describe a field's ids with "
+            f"columns such as '{replies[0].name}_position_ids', or remove it"
         )
     count = len(next(iter(found.values())))
     if any(len(sequences) != count for sequences in found.values()):
         counts = " and ".join(f"{len(each)} for '{name}'" for name, each in found.items())
         raise ValueError(f"it packs different numbers of sequences: {counts}")
-    # A prompt that is left as text is already inside the ids.
     as_text = {name for field in tokens for name in (field.name, *field.aliases)}
     rest = {name: value for name, value in reader.row.items() if name not in as_text}
+    if len(rest) < len(reader.row) and len(found) < len(tokens):
+        reader.remarks.add(Remark.PROMPT_BESIDE_IDS)
+    if count > 1:
+        reader.remarks.add(Remark.UNPACKED)
     rows = [rest | {name: each[n] for name, each in found.items()} for n in range(count)]
     _deal_values(rows, fields)
-    if count > 1:
-        remark(Remark.UNPACKED)
-    return list(rows), reader.used
+    return Unpacked(list(rows), reader.used, reader.remarks)
 
 
 def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _unwritten(value: Any) -> Any:
+    """A list, if the value is one or is one written as text."""
+    if isinstance(value, str) and _WRITTEN_LIST.fullmatch(value):
+        with suppress(ValueError):
+            return [json.loads(number) for number in value[1:-1].replace(",", " ").split()]
+    return _listed(value)
+
+
 def _is_ids(value: Any) -> bool:
-    value = _listed(value)
-    return isinstance(value, list | tuple) and bool(value) and all(type(x) is int for x in value)
+    if not isinstance(value := _listed(value), list | tuple) or not value:
+        return False
+    return all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, value)))
 
 
 def _starts(kept: Ints, mask: Ints | None, positions: Ints | None, column: str) -> Ints:
@@ -161,7 +191,7 @@ def _starts(kept: Ints, mask: Ints | None, positions: Ints | None, column: str) 
     return starts
 
 
-def _dealt(sequences: list[Ids], names: list[str]) -> dict[str, list[Ids]]:
+def _dealt(sequences: list[Ids], names: list[str], remarks: set[Remark]) -> dict[str, list[Ids]]:
     """Packed sequences fill the fields in turn."""
     order = f"{', '.join(names)}, then {names[0]} again"
     if len(sequences) % len(names):
@@ -175,9 +205,7 @@ def _dealt(sequences: list[Ids], names: list[str]) -> dict[str, list[Ids]]:
         in_turn = _shared([sequences[n * size : (n + 1) * size] for n in range(rows)])
         in_blocks = _shared([sequences[n::rows] for n in range(rows)])
         if min(in_blocks) > max(in_turn):
-            raise ValueError(
-                f"by their prompts, 'input_ids' has every '{names[0]}' first. Pack them as {order}"
-            )
+            remarks.add(Remark.PACKING_ORDER)
     return {name: sequences[n :: len(names)] for n, name in enumerate(names)}
 
 
@@ -187,9 +215,9 @@ def _shared(groups: list[list[Ids]]) -> list[int]:
 
 def _deal_values(rows: list[dict[str, Any]], fields: tuple[DataField, ...]) -> None:
     """A list of numbers or flags has one for each packed row; a single one holds for all."""
-    scalars = [field for field in fields if field.kind in (Kind.NUMBER, Kind.FLAG, Kind.TEXT)]
+    scalars = [field for field in fields if field.kind in (Kind.NUMBER, Kind.FLAG)]
     for name in {name for field in scalars for name in (field.name, *field.aliases)}:
-        if isinstance(values := _listed(rows[0].get(name)), list | tuple):
+        if isinstance(values := _unwritten(rows[0].get(name)), list | tuple):
             if len(values) != len(rows):
                 raise ValueError(f"'{name}' has {len(values)} values for {len(rows)} packed rows")
             for row, value in zip(rows, values, strict=True):

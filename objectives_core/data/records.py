@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from objectives_core.contract.schema import DataField, Kind
-from objectives_core.contract.tokens import TokenSequence
 from objectives_core.data.encoder import Encoder
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.pretokenised import Ids
@@ -57,7 +56,7 @@ def make_record(
     if not all(len(sequence.scored) for sequence in whole or [prompt_tokens]):
         remark(Remark.NOTHING_TO_SCORE)
         return None
-    kept = [TokenSequence(s.ids[:max_length], s.scored[s.scored < max_length]) for s in whole]
+    kept = [encoder.cut(sequence, max_length) for sequence in whole]
     if len(prompt_tokens.ids) >= max_length or not all(len(s.scored) for s in kept):
         remark(Remark.TOO_LONG)
         return None
@@ -78,14 +77,14 @@ def _items(value: Any, name: str) -> list[Any]:
     return list(value)
 
 
-def _number(value: Any, name: str) -> float:
+def number(value: Any, name: str) -> float:
     try:
-        number = float(value) if isinstance(value, Real | str) else math.nan
+        found = float(value) if isinstance(value, Real | str) else math.nan
     except (ValueError, OverflowError):
-        number = math.nan
-    if not abs(number) <= float(np.finfo(np.float32).max):
+        found = math.nan
+    if not abs(found) <= float(np.finfo(np.float32).max):
         raise ValueError(f"'{name}' must be a finite number, not {value!r:.60}")
-    return number
+    return found
 
 
 def _flag(value: Any, name: str) -> bool:
@@ -102,7 +101,7 @@ def _text(value: Any, name: str) -> str:
 
 
 _SCALARS: dict[Kind, Callable[[Any, str], Any]] = {
-    Kind.NUMBER: _number,
+    Kind.NUMBER: number,
     Kind.FLAG: _flag,
     Kind.TEXT: _text,
 }

@@ -66,7 +66,10 @@ def join_ids(
     if not replies:
         return _as_prompt(opening), []
     if len(opening) and all(common_prefix(opening, r.ids) == len(opening) for r in replies):
-        remark(Remark.REPEATS_PROMPT)
+        if all(reply.scored is not None for reply in replies):
+            opening = opening[:0]  # Whole sequences, which say themselves what is scored.
+        else:
+            remark(Remark.REPEATS_PROMPT)
     sequences = [
         TokenSequence(
             np.concatenate([opening, reply.ids]),

@@ -18,7 +18,12 @@ class Remark(enum.Enum):
     NO_STOP = "with a reply that the chat template does not close, so nothing teaches it to end"
     TOOLS_AS_TEXT = "with tools written into the messages as JSON, as the chat template has none"
     UNPADDED = "with pad tokens at the end and no attention mask; those tokens are left out"
-    UNPACKED = "unpacked into several rows each, which --batch-size counts one by one"
+    UNPACKED = "unpacked from fewer; they are numbered and batched one by one"
+    PACKING_ORDER = "paired in turn, though by their prompts each kind of reply is packed together"
+    PROMPT_BESIDE_IDS = (
+        "with token ids, which are taken to include the prompt that is there as text"
+    )
+    IDS_AS_TEXT = "read as text, though it looks like ids; for those, end the column names in _ids"
     CHAT_COLUMNS_UNUSED = "with 'system' or 'tools' left unused, as they are not conversations"
 
 

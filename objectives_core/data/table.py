@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from objectives_core.contract.tokens import TokenSequence, collect
 from objectives_core.data.columns import ColumnMap
 from objectives_core.data.encoder import Encoder
 from objectives_core.data.pretokenised import unpack
-from objectives_core.data.records import make_record
+from objectives_core.data.records import make_record, number
 from objectives_core.data.report import Report
 from objectives_core.data.sources import Rows
 from objectives_core.errors import UsageError
@@ -103,35 +104,33 @@ class TokenTable:
     def _records(
         self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
     ) -> Iterator[dict[str, Any]]:
-        fields = self._fields if weight_field(self._schema) else (*self._fields, _WEIGHT)
+        # `--column weight=` switches the column off.
+        weighs = weight_field(self._schema) is None and renames.get(WEIGHT) != ""
+        fields = (*self._fields, _WEIGHT) if weighs else self._fields
+        renames = {k: column for k, column in renames.items() if (k, column) != (WEIGHT, "")}
         columns, report = ColumnMap(fields, renames), self.report
-        for index, (original, line) in enumerate(rows.items):
-            report.rows_read += 1
+        for place, (original, line) in enumerate(rows.items):
             try:
                 if not isinstance(original, Mapping):
                     raise ValueError(f"a row must be an object of columns, not {original!r:.60}")
-                row = self._transformed(columns.rename(original))
-                remark = partial(report.add, index=index)
-                unpacked, used = unpack(row, self._fields, encoder.pad_id, remark)
-                columns.mark_used(used)
-                records = [
-                    make_record(
-                        fields,
-                        columns.read(each, original),
-                        each,
-                        encoder,
-                        report.max_length,
-                        remark,
+                unpacked = unpack(self._transformed(columns.rename(original)), fields, encoder)
+                columns.mark_used(unpacked.columns_read)
+                for row in unpacked.rows:
+                    index, values = report.rows_read, columns.read(row, original)
+                    report.rows_read += 1
+                    remark = partial(report.add, index=index)
+                    for each in unpacked.remarks:
+                        remark(each)
+                    self._weights.append(_weight(values[WEIGHT]) if weighs else 1)
+                    record = make_record(
+                        self._fields, values, row, encoder, report.max_length, remark
                     )
-                    for each in unpacked
-                ]
-                kept = [record for record in records if record is not None]
-                self._weights.append(_take_weight(kept) if fields is not self._fields else 1)
+                    if record is not None:
+                        yield record | {"index": index}
             except ValueError as error:
-                on_line = f" (line {line})" if line not in (None, index + 1) else ""
+                on_line = f" (line {line})" if line not in (None, place + 1) else ""
                 reason = str(error).rstrip(".")
-                raise UsageError(f"{rows.name}, row {index + 1}{on_line}: {reason}.") from error
-            yield from (record | {"index": index} for record in kept)
+                raise UsageError(f"{rows.name}, row {place + 1}{on_line}: {reason}.") from error
         if report.rows_read:
             columns.check_renames(rows.name)
         if not self._has_transform():
@@ -165,12 +164,11 @@ class TokenTable:
         return record
 
 
-def _take_weight(records: list[dict[str, Any]]) -> float:
-    """The weight of one row of the data, which is kept apart from the rows that it gave."""
-    weight: float = max((record.pop(WEIGHT) for record in records), default=1.0)
-    if weight < 0:
-        raise ValueError(
-            f"'{WEIGHT}' scales the row's loss, so it cannot be {weight}. "
-            "If the column means something else, rename it"
-        )
-    return weight
+def _weight(value: Any) -> float:
+    with suppress(ValueError):
+        if (weight := number(value, WEIGHT)) >= 0:
+            return weight
+    raise ValueError(
+        f"'{WEIGHT}' scales the row's loss, so it must be a number from 0, not {value!r:.60}. "
+        f"If the column means something else, pass --column {WEIGHT}="
+    )

@@ -160,4 +160,4 @@ def _make_room(module: Any, ids: list[int]) -> None:
         for layer in filter(None, (module.get_input_embeddings(), module.get_output_embeddings())):
             for parameter in layer.parameters(recurse=False):
                 parameter[known:] = parameter[:known].mean(0)
-    mark_own_base(module, grown=True)
+    mark_own_base(module)

@@ -12,14 +12,13 @@ from objectives_core.errors import UsageError, one_line
 from objectives_core.models.sources import base_of
 
 
-def mark_own_base(module: Any, *, grown: bool = False) -> None:
+def mark_own_base(module: Any) -> None:
     """Note that the model is no longer the one that its name leads to, so an adapter needs it."""
-    base = base_of(module)
-    base._objectives_changes = own_base_changes(module) | {"grown" if grown else "changed"}
+    base_of(module)._differs_from_its_name = True
 
 
-def own_base_changes(module: Any) -> set[str]:
-    return getattr(base_of(module), "_objectives_changes", set())
+def has_own_base(module: Any) -> bool:
+    return hasattr(base_of(module), "_differs_from_its_name")
 
 
 def frozen_view(module: Any) -> Any:
@@ -59,14 +58,12 @@ def freeze(module: Any, needs: Needs) -> None:
 
 
 def with_lora(module: Any, rank: int, alpha: int, needs: Needs) -> Any:
-    # A score head is new, so it trains in full.
-    outside = (name for name, part in module.named_children() if part is not module.base_model)
-    head = [name for name in outside if needs.score_head and _has_weights(getattr(module, name))]
+    head = _score_head(module) if needs.score_head else []
     excluded = [
         name
         for name, part in module.named_modules()
         if _only_looks_linear(part)
-        or name.partition(".")[0] in head
+        or any(f"{name}.".startswith(f"{part}.") for part in head)
         or set(needs.frozen) & set(name.split("."))
     ]
     if any(hasattr(part, "A_log") for part in module.modules()):
@@ -87,8 +84,12 @@ def with_lora(module: Any, rank: int, alpha: int, needs: Needs) -> Any:
         raise UsageError(f"--lora does not work on this model: {one_line(error)}.") from error
 
 
-def _has_weights(part: nn.Module) -> bool:
-    return next(part.parameters(), None) is not None
+def _score_head(module: Any) -> list[str]:
+    """The parts after the backbone, with an encoder's pooler. They may be new, so train in full."""
+    parts = {name: part for name, part in module.named_children() if part is not module.base_model}
+    if (pooler := getattr(module.base_model, "pooler", None)) is not None:
+        parts[f"{module.base_model_prefix}.pooler"] = pooler
+    return [name for name, part in parts.items() if list(part.parameters())]
 
 
 def _only_looks_linear(part: nn.Module) -> bool:

@@ -94,6 +94,8 @@ def train(
         raise
     folder.save(policy, inputs.tokenizer)
     display.say(f"Saved the model and its metrics in {folder.path}.")
+    if inputs.models[POLICY].needs.score_head:
+        display.say("Give it what it trained on, EOS included, as `objectives preview` shows.")
     return Run(folder.path, policy, inputs.tokenizer, history)
 
 

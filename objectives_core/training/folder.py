@@ -68,12 +68,11 @@ class RunFolder:
     def save(self, module: Any, tokenizer: Any) -> None:
         from objectives_core.models import weights  # It imports peft, which `preview` can skip.
 
-        if is_peft_model(module) and (changes := weights.own_base_changes(module)):
-            # The base that the adapter names lacks the head or tokens that the objective added.
+        if is_peft_model(module) and weights.has_own_base(module):
+            # The original base lacks the head or tokens that the objective added.
             weights.without_adapter(module).save_pretrained(self.path)
-            # A pad token's embedding is never read, so a scorer's adapter fits its named base.
-            new_tokens = "grown" in changes and module.active_peft_config.task_type != "SEQ_CLS"
-            module.save_pretrained(self.path, save_embedding_layers=new_tokens)
+            module.active_peft_config.base_model_name_or_path = str(self.path.resolve())
+            module.save_pretrained(self.path, save_embedding_layers=False)
         else:
             module.save_pretrained(self.path)
         tokenizer.save_pretrained(self.path)

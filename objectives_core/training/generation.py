@@ -49,7 +49,10 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: getattr(settings, name) for name in _COMMON}
     running = EvalSettings.of(data=None, **common)
     inputs = Inputs.policy_only(objective, running)
-    ids = _prompt_ids(settings, inputs, record.get("chosen", {}).get("chat", True))
+    on_chat = record.get("chosen", {}).get("chat")
+    if record and on_chat is None and settings.chat == "auto" and inputs.tokenizer.chat_template:
+        display.warn("Using the chat template. If this run trained on plain text, pass --chat off.")
+    ids = _prompt_ids(settings, inputs, on_chat is not False)
 
     policy = assemble(inputs, running, device, display).policy
     prompts = Tokens([ids], [[True] * len(ids)], device=device)
@@ -89,7 +92,8 @@ def _objective(settings: GenerateSettings, trained_with: dict[str, Any]) -> Obje
             f"This run writes with the sampler of '{writer['name']}', which is not installed. "
             "Install it, or pass an instance as `objective` in Python."
         )
-    return registry.get(writer["name"], **writer["hyperparameters"] | settings.set)
+    changes = {key.removeprefix(f"{writer['name']}."): v for key, v in settings.set.items()}
+    return registry.get(writer["name"], **writer["hyperparameters"] | changes)
 
 
 def _prompt_ids(settings: GenerateSettings, inputs: Inputs, trained_on_chat: bool) -> list[int]:

@@ -76,7 +76,7 @@ class Inputs:
 
     def read(self, data: Any, display: Display, *, held_out: bool = False) -> TokenTable:
         rows = open_rows(data, held_out=held_out)
-        schema, renames = self.objective.schema, self.settings.column
+        schema, renames = self.objective.row_schema(), self.settings.column
         scoring = self.models[POLICY].needs.score_head
         table = TokenTable(rows, schema, self.tokenizer, self.max_length, renames, scoring=scoring)
         for model in self.models.values():

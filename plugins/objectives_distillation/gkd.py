@@ -1,6 +1,7 @@
 """Unlike TRL's GKD, `temperature` acts on the loss as well as on sampling, and defaults to 1."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -11,6 +12,19 @@ from objectives_core import Demonstrations, Loss, Model, Objective, Setup
 
 class Lessons(Demonstrations):
     by_student: bool = False
+
+
+class Questions(Lessons):
+    """For when every completion is written afresh, so that a row may come without one."""
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> dict[str, Any]:
+        chat = row.get("messages")
+        unanswered = isinstance(chat, list) and all(
+            isinstance(turn, dict) and turn.get("role") in ("system", "user") for turn in chat
+        )
+        only_prompt = "prompt" in row and not row.keys() & {"messages", "conversations", "text"}
+        return {"completion": ""} | row if unanswered or only_prompt else row
 
 
 class GKD(Objective):
@@ -31,6 +45,9 @@ class GKD(Objective):
         default=False, description="The teacher writes the other batches, in place of the data."
     )
     max_new_tokens: int = Field(default=128, ge=1, description="Of a written completion.")
+
+    def row_schema(self) -> type[Lessons]:
+        return Questions if self.lmbda == 1 or self.seq_kd else Lessons
 
     def setup(self, teacher: Setup) -> None:
         teacher.advise_on_other_tokenizer("To distil across tokenizers, use the objective `gold`.")
