@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import objectives_core as oc
 import plain
-from support import SHARED, assert_close, assert_matches, needs_shared, read, start
+from support import SHARED, assert_matches, needs_shared, read, start
 from tiny import PAIRS
 
 pytestmark = pytest.mark.real_model
@@ -42,7 +42,7 @@ def test_losses_equal_trl(case):
     )
     for name, expected in {"loss": case["loss"], **case.get("metrics", {})}.items():
         print(case["objective"], name, found[name], expected, found[name] - expected)
-        assert_close(found[name], expected, 1e-3, name)
+        assert found[name] == pytest.approx(expected, abs=1e-3), name
 
 
 @needs_shared

@@ -82,14 +82,15 @@ class _Chunks:
     def score(self, hidden: Tensor, targets: Tensor, slopes: bool) -> tuple[Tensor, Tensor]:
         """The log-probs; with `slopes` also their derivative by the head's output, over -scale."""
         logits = nn.functional.linear(hidden.to(self.weight.dtype), self.weight, self._bias).float()
-        everything = self._squash.apply_(logits).log_softmax(-1)
-        picked = everything.gather(1, targets[:, None])
+        logits, cap = self._squash.apply_(logits), self._squash.cap
+        bend = 1 - (logits / cap).square_() if slopes and cap is not None else None
+        # Not `log_softmax`: on a CPU its running sum drops small terms, 1e-5 nats in every token.
+        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
+        total = logits.exp_().sum(-1, keepdim=True)
+        picked -= total.log()
         if slopes:
-            everything.exp_()
-            everything.scatter_(1, targets[:, None], picked.expm1())  # softmax - one-hot
-            if self._squash.cap is not None:
-                everything.mul_(logits.div_(self._squash.cap).square_().neg_().add_(1))
-        return picked[:, 0], everything
+            logits.div_(total).scatter_(1, targets[:, None], picked.expm1())  # softmax - one-hot
+        return picked[:, 0], logits if bend is None else logits.mul_(bend)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

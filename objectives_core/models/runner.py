@@ -122,7 +122,8 @@ class Runner(nn.Module):
 
     def _picked(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         if self.plan.squash is None:
-            return self.head(temperature)(states).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+            logits = self.head(temperature)(states)
+            return logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
         head, squash = self.module.get_output_embeddings(), self.plan.squash.tempered(temperature)
         return head_logprobs(states, targets, head, squash, self.limits.dtype)
 
