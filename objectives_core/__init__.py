@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that `objectives --help` does not wait for torch.
 _HOMES = {
+    "contract.callback": ["Callback", "Step"],
     "contract.hooks": ["hookimpl"],
     "contract.loss": ["Loss"],
     "contract.model": ["Model"],
     "contract.objective": ["Objective"],
     "contract.pattern": ["Pattern"],
+    "contract.rewards": ["Rewards"],
     "contract.schema": [
         "Completion",
         "CompletionList",
@@ -17,6 +19,7 @@ _HOMES = {
         "Number",
         "Prompt",
         "Schema",
+        "SkipRow",
         "Text",
         "Transcript",
         "column",
@@ -26,11 +29,13 @@ _HOMES = {
     "contract.tokens": ["Tokens"],
     "errors": ["TrainingError", "UsageError"],
     "registry": ["get", "names"],
+    "testing.kit": ["checks"],
     "training.api": ["Run", "evaluate", "train"],
     "training.generation": ["generate"],
 }
 
 __all__ = [
+    "Callback",
     "Completion",
     "CompletionList",
     "Demonstrations",
@@ -42,14 +47,18 @@ __all__ = [
     "Pairs",
     "Pattern",
     "Prompt",
+    "Rewards",
     "Run",
     "Schema",
     "Setup",
+    "SkipRow",
+    "Step",
     "Text",
     "Tokens",
     "TrainingError",
     "Transcript",
     "UsageError",
+    "checks",
     "column",
     "evaluate",
     "generate",
@@ -60,11 +69,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from objectives_core.contract.callback import Callback, Step
     from objectives_core.contract.hooks import hookimpl
     from objectives_core.contract.loss import Loss
     from objectives_core.contract.model import Model
     from objectives_core.contract.objective import Objective
     from objectives_core.contract.pattern import Pattern
+    from objectives_core.contract.rewards import Rewards
     from objectives_core.contract.schema import (
         Completion,
         CompletionList,
@@ -72,6 +83,7 @@ if TYPE_CHECKING:
         Number,
         Prompt,
         Schema,
+        SkipRow,
         Text,
         Transcript,
         column,
@@ -81,6 +93,7 @@ if TYPE_CHECKING:
     from objectives_core.contract.tokens import Tokens
     from objectives_core.errors import TrainingError, UsageError
     from objectives_core.registry import get, names
+    from objectives_core.testing.kit import checks
     from objectives_core.training.api import Run, evaluate, train
     from objectives_core.training.generation import generate
 else:

@@ -1,6 +1,8 @@
 """The errors that users see, and the wording that they share."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 
 from pydantic import BaseModel, ValidationError
@@ -48,6 +50,16 @@ def one_line(error: BaseException) -> str:
     """The gist of another library's exception."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
+
+
+def located(error: BaseException) -> str:
+    """Where a plugin's own code raised, as ", at file:line"; empty if no such code ran."""
+    libraries = ("torch", "transformers", "peft", "pydantic", "numpy", "objectives_core")
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in libraries and package not in sys.stdlib_module_names:
+            return f", at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def name_rows(indices: Sequence[int], most: int = 8) -> str:

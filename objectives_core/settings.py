@@ -31,12 +31,18 @@ def _as_mapping(value: Any) -> Any:
     return {name.strip(): text for name, _, text in pairs}
 
 
+def _as_list(value: Any) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [_as_text(item) for item in items]
+
+
 def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 Assignments = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
 Names = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
+Several = Annotated[list[Any], BeforeValidator(_as_list)]
 # A name or a path; from Python also the loaded object.
 Source = Annotated[Any, BeforeValidator(_as_text)]
 Precision = Annotated[
@@ -107,6 +113,9 @@ class EvalSettings(DataSettings):
     )
     teacher: Source = Field(None, description="The model in the role `teacher`.")
     role: Assignments = Field({}, description="A model for any other role: ROLE=MODEL.")
+    reward: Several = Field(
+        [], description="A reward function: its name or FILE.py:FUNCTION, perhaps after `0.5*`."
+    )
     batch_size: int = Field(8, ge=1, description="Rows per batch, however they are split.")
     token_budget: int | None = Field(
         None,
@@ -157,6 +166,9 @@ class TrainSettings(EvalSettings):
     )
     eval_every: int | None = Field(
         None, ge=1, description="Steps between evaluations. Default: each epoch, and at the end."
+    )
+    callback: Several = Field(
+        [], description="A callback to run after each step: a name or a file."
     )
 
     @model_validator(mode="before")

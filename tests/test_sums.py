@@ -7,7 +7,9 @@ import torch
 
 import objectives_core as oc
 import plain
-from objectives_core.training.tally import Tally
+from objectives_core.data.sources import open_rows
+from objectives_core.data.table import TokenTable
+from objectives_core.training.batches import Split
 from support import assert_close, assert_matches, start, take_gradients
 from tiny import COMPLETIONS, PAIRS, make_model, make_tokenizer, nudged
 
@@ -35,8 +37,12 @@ def test_the_terms_share_one_pass(name, training):
     passes = []
     for role, model in engine.models.items():
         model.runner.module.register_forward_hook(lambda *_, role=role: passes.append(role))
-    with torch.set_grad_enabled(training):
-        list(engine._shares(batch, None, Tally()))
+    if training:
+        engine.accumulate(batch, step=1)
+    else:
+        engine.evaluate(
+            Split.whole(TokenTable(open_rows(PAIRS), oc.Pairs, make_tokenizer(), 99, {})), 8
+        )
     assert sorted(passes) == ["policy", "reference"]
 
 
@@ -70,8 +76,8 @@ def test_terms_with_their_own_prepare_and_setup():
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("dpo-sigmoid + ", {}, "Cannot read the objective"),
-        ("dpo-sigmoid sft", {}, "Cannot read the objective"),
+        ("dpo-sigmoid + ", {}, "Cannot read"),
+        ("dpo-sigmoid sft", {}, "Cannot read"),
         ("dpo-sigmoid + 0.2*stf", {}, "Did you mean 'sft'"),
         ("dpo-sigmoid + 1e999*sft", {}, "must be finite"),
         ("dpo-sigmoid + sft", {"bta": 1}, "Unknown hyperparameter 'bta'. Did you mean 'beta'"),

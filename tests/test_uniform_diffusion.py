@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +13,13 @@ import objectives_core as oc
 from objectives_core.cli.main import cli
 from objectives_core.contract.randomness import streams_from
 from objectives_core.training.batches import micro_batch
+from objectives_diffusion.tiny_gemma import TINY_CONFIG
 from objectives_diffusion.uniform import UniformBlockDiffusion
 from support import assert_close, assert_matches, read, start, take_gradients
 from tiny import COMPLETIONS, VOCABULARY, assistant, make_tokenizer, nudged, user
 
 NAME = "block-diffusion-uniform"
-CANVAS, WINDOW = 4, 6
+CANVAS, WINDOW = TINY_CONFIG["canvas_length"], TINY_CONFIG["text_config"]["sliding_window"]
 FROZEN = ("router", "vision_tower", "embed_vision")
 # Prefixes below, at and above the window, and replies of less and more than a canvas.
 ROWS = [
@@ -29,27 +31,9 @@ CHAT = [{"messages": [user("Hi"), assistant("Hello"), user("And?"), assistant("S
 
 
 def make_gemma(**changes):
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "head_dim": 8}
-    text = {
-        "vocab_size": VOCABULARY,
-        "num_hidden_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": WINDOW,
-        "num_key_value_heads": 1,
-        "global_head_dim": 8,
-        "num_experts": 3,
-        "top_k_experts": 2,
-        "moe_intermediate_size": 8,
-        "attention_dropout": 0.5,
-        "initializer_range": 0.2,
-    }
-    vision = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "num_key_value_heads": 2}
-    config = DiffusionGemmaConfig(
-        text_config=sizes | text | changes,
-        vision_config=sizes | vision | {"position_embedding_size": 4},
-        canvas_length=CANVAS,
-        initializer_range=0.2,
-    )
+    values = deepcopy(TINY_CONFIG)
+    values["text_config"] |= {"attention_dropout": 0.5} | changes
+    config = DiffusionGemmaConfig(**values)
     torch.manual_seed(0)
     return DiffusionGemmaForBlockDiffusion(config).eval()
 

@@ -7,24 +7,30 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from objectives_core import registry
-from objectives_core.contract.objective import roles
+from objectives_core.contract.objective import STATE, roles
 from objectives_core.contract.schema import data_fields
+from objectives_core.errors import printable
 
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 
 def _summary(entry: registry.Entry) -> dict[str, Any]:
+    schema = {"schema": entry.value.schema.__name__} if entry.kind == "objective" else {}
     return {
-        "name": entry.objective.name,
-        "schema": entry.objective.schema.__name__,
-        "summary": inspect.cleandoc(entry.objective.__doc__ or "").partition("\n")[0],
+        "name": entry.name,
+        **schema,
+        "summary": inspect.cleandoc(entry.value.__doc__ or "").partition("\n")[0],
         "distribution": entry.distribution,
         "version": entry.version,
-    }
+    } | ({"file": entry.file} if entry.file else {})
 
 
-def summaries() -> list[dict[str, Any]]:
-    return [_summary(entry) for entry in registry.catalogue().entries]
+def _source(found: dict[str, Any]) -> str:
+    return str(found.get("file") or f"{found['distribution']} {found['version']}")
+
+
+def summaries(kind: str = "objective") -> list[dict[str, Any]]:
+    return [_summary(entry) for entry in registry.catalogue().entries if entry.kind == kind]
 
 
 def facts(name: str) -> dict[str, Any]:
@@ -32,10 +38,10 @@ def facts(name: str) -> dict[str, Any]:
     if terms != [(1.0, name)]:
         return {"name": name, "terms": [facts(term) | {"weight": w} for w, term in terms]}
     entry = registry.find(name)
-    cls = entry.objective
+    cls = entry.value
     return _summary(entry) | {
         "description": inspect.cleandoc(cls.__doc__ or ""),
-        "models": roles(cls.model_construct()),
+        "models": [role for role in roles(cls.model_construct()) if role != STATE],
         "fields": {
             field.name: {
                 "holds": field.kind.value,
@@ -73,11 +79,8 @@ def _columns(rows: list[list[str]], indent: str = "") -> str:
 
 
 def listing(found: list[dict[str, Any]]) -> str:
-    rows = [
-        [each["name"], each["schema"], f"{each['distribution']} {each['version']}", each["summary"]]
-        for each in found
-    ]
-    return _columns([["NAME", "SCHEMA", "FROM", "SUMMARY"], *rows])
+    rows = [[e["name"], e.get("schema", "-"), _source(e), e["summary"]] for e in found]
+    return printable(_columns([["NAME", "SCHEMA", "FROM", "SUMMARY"], *rows]))
 
 
 def description(found: dict[str, Any]) -> str:
@@ -95,7 +98,7 @@ def description(found: dict[str, Any]) -> str:
     ]
     return "\n\n".join(
         [
-            f"{found['name']} ({found['distribution']} {found['version']})",
+            f"{found['name']} ({_source(found)})",
             found["description"],
             f"Models: {', '.join(found['models'])}",
             f"Data ({found['schema']}):\n{_columns(fields, '  ')}",

@@ -9,7 +9,13 @@ import click
 
 from objectives_core.cli.options import flags_of, given
 from objectives_core.errors import TrainingError, UsageError, printable
-from objectives_core.settings import DataSettings, EvalSettings, GenerateSettings, TrainSettings
+from objectives_core.settings import (
+    DataSettings,
+    EvalSettings,
+    GenerateSettings,
+    ModelSettings,
+    TrainSettings,
+)
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 
@@ -26,14 +32,18 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="objectives-core")
 def cli() -> None:
-    """Post-train a language model with an objective chosen by name."""
+    """Post-train a language model with an objective chosen by name or file."""
 
 
 @cli.command()
 @click.argument("name")
 @flags_of(TrainSettings)
 def train(name: str, **flags: Any) -> None:
-    """Train a model with the objective NAME, or a sum such as "first + 0.2*second"."""
+    """Train a model with the objective NAME.
+
+    NAME is an installed objective, a file such as ./my_loss.py or ./my_loss.py:MyLoss, or a sum
+    such as "first + 0.2*second".
+    """
     from objectives_core.training import api
 
     api.train(name, **given(flags))
@@ -64,13 +74,57 @@ def generate(**flags: Any) -> None:
     click.echo(printable(reply) if sys.stdout.isatty() else reply)
 
 
-@cli.command("list")
+@cli.command()
+@click.argument("name")
+@click.option(
+    "--kind",
+    type=click.Choice(["preference", "token", "distillation", "online"]),
+    default="preference",
+    help="The starting point. Default: preference.",
+)
+def new(name: str, kind: str) -> None:
+    """Write a package with a working objective NAME, in the folder ./NAME."""
+    from objectives_core.cli.scaffold import write_package
+
+    folder = write_package(name, kind)
+    click.echo(f"Wrote ./{folder}. Next:\n  pip install -e ./{folder}\n  objectives check {name}")
+
+
+@cli.command()
+@click.argument("name")
+@click.option("--set", "changes", multiple=True, metavar="NAME=VALUE", help="A hyperparameter.")
+@click.option("--data", metavar="FILE", help="Rows to use. Default: made from the schema.")
 @_as_json
-def list_objectives(as_json: bool) -> None:
-    """List the installed objectives."""
+def check(name: str, changes: tuple[str, ...], data: str | None, as_json: bool) -> None:
+    """Test the objective NAME on a tiny model, offline. Exits 1 if a check fails."""
+    from objectives_core import registry
+    from objectives_core.cli import checking
+
+    objective = registry.resolve(name, ModelSettings.of(model=None, set=changes).set)
+    results: list[dict[str, Any]] = []
+    for result in checking.results(objective, data):
+        if not as_json:
+            click.echo(checking.render(result, results))
+        results.append(result)
+    passed = sum(result["passed"] for result in results)
+    summary = f"{objective.name}: {passed} of {len(results)} checks passed."
+    click.echo(json.dumps(results, indent=2) if as_json else summary)
+    sys.exit(0 if passed == len(results) else 1)
+
+
+@cli.command("list")
+@click.option(
+    "--kind",
+    type=click.Choice(["objective", "reward", "callback"]),
+    default="objective",
+    help="What to list. Default: objective.",
+)
+@_as_json
+def list_objectives(kind: str, as_json: bool) -> None:
+    """List what the installed plugins offer."""
     from objectives_core.cli import catalogue
 
-    summaries = catalogue.summaries()
+    summaries = catalogue.summaries(kind)
     click.echo(json.dumps(summaries, indent=2) if as_json else catalogue.listing(summaries))
 
 

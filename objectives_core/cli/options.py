@@ -30,6 +30,8 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
         return click.option(names, is_flag=True, default=field.default, help=text)
     if get_origin(kind) is dict:
         return click.option(flag(name), multiple=True, metavar="NAME=VALUE", help=text)
+    if get_origin(kind) is list:
+        return click.option(flag(name), multiple=True, metavar="TEXT", help=text)
     if not field.is_required() and field.default is not None:
         text += f" Default: {field.default}."
     parts = get_args(kind) or (kind,)

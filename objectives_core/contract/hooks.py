@@ -2,7 +2,9 @@
 
 import pluggy
 
+from objectives_core.contract.callback import Callback
 from objectives_core.contract.objective import Objective
+from objectives_core.contract.rewards import RewardFunction
 
 ENTRY_POINT_GROUP = "objectives_core"
 
@@ -13,4 +15,16 @@ _hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 @_hookspec
 def objectives() -> list[type[Objective]]:
     """Return the objective classes that this plugin provides."""
+    raise NotImplementedError
+
+
+@_hookspec
+def rewards() -> list[RewardFunction]:
+    """Return reward functions. `--reward` knows each by its own name."""
+    raise NotImplementedError
+
+
+@_hookspec
+def callbacks() -> list[type[Callback]]:
+    """Return callback classes. One runs only when `--callback` names it."""
     raise NotImplementedError

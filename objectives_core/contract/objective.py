@@ -15,6 +15,8 @@ from objectives_core.errors import UsageError
 
 POLICY = "policy"
 REFERENCE = "reference"
+# Asked for like models, but given by the engine.
+STATE, REWARDS = "state", "rewards"
 
 
 class Objective(BaseModel):
@@ -22,7 +24,8 @@ class Objective(BaseModel):
 
     `setup`, `prepare` and `loss` ask for models by parameter name: `policy` is the one being
     trained, `reference` is by default the policy as it started, and any other is frozen and named
-    by the user. Objectives add and scale: `first + 0.2 * second`.
+    by the user. `state` is a dict that lasts for the run, and `rewards` the reward functions.
+    Objectives add and scale: `first + 0.2 * second`.
     """
 
     model_config = ConfigDict(

@@ -2,6 +2,9 @@
 
 import dataclasses
 import enum
+import inspect
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, Self, dataclass_transform, get_origin, get_type_hints
 
 import torch
@@ -10,6 +13,10 @@ from torch import Tensor
 from objectives_core.contract.randomness import new_stream
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
+
+
+class SkipRow(Exception):
+    """Raised by `from_row` with a reason. The row is dropped, counted and reported."""
 
 
 class Kind(enum.Enum):
@@ -61,9 +68,17 @@ class Schema(_Record):
     """`[rows]`: each row's place in the data, from 0."""
 
     @classmethod
-    def from_row(cls, row: dict[str, Any]) -> dict[str, Any]:
-        """Reshape one row of odd data before it is read. Raise ValueError to refuse it."""
+    def from_row(cls, row: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Reshape one row of odd data before it is read. A parameter `tokenizer` gets the run's.
+
+        Raise ValueError to refuse the data, or SkipRow to leave this row out.
+        """
         return row
+
+    @classmethod
+    def example_rows(cls) -> list[dict[str, Any]] | None:
+        """Rows for `objectives check`, where those that it makes from the fields do not fit."""
+        return None
 
     def replace(self, **fields: Any) -> Self:
         """A copy with some fields changed, for `prepare` to return."""
@@ -121,6 +136,16 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
     if not found:
         raise UsageError(f"{schema.__name__} has no field that is read from the data.")
     return tuple(found)
+
+
+def transformed(schema: type[Schema], row: dict[str, Any], tokenizer: Any) -> Any:
+    asks = _takes_tokenizer(schema.from_row)
+    return schema.from_row(row, tokenizer=tokenizer) if asks else schema.from_row(row)
+
+
+@cache
+def _takes_tokenizer(from_row: Callable[..., Any]) -> bool:
+    return "tokenizer" in inspect.signature(from_row).parameters
 
 
 def weight_field(schema: type[Schema]) -> str | None:

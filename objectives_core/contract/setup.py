@@ -14,6 +14,7 @@ class Needs:
 
     score_head: bool = False
     model_class: Any = None
+    tiny_config: dict[str, Any] | None = None
     tokens: dict[str, str] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
     other_tokenizer_advice: str = ""
@@ -29,11 +30,14 @@ class Setup:
         """Load a sequence classifier with one output, whose verb is `scores`."""
         self._needs.score_head = True
 
-    def use_class(self, model_class: type) -> None:
-        """Load this transformers class. The objective runs it through `Model.module`."""
+    def use_class(self, model_class: type, *, tiny_config: dict[str, Any] | None = None) -> None:
+        """Load this transformers class. The objective runs it through `Model.module`.
+
+        `tiny_config` has the arguments of a small config, for `objectives check`.
+        """
         if not hasattr(model_class, "from_pretrained"):
             raise UsageError(f"use_class takes a transformers model class, not {model_class!r}.")
-        self._needs.model_class = model_class
+        self._needs.model_class, self._needs.tiny_config = model_class, tiny_config
 
     def need_token(self, kind: str, text: str) -> None:
         """If the tokenizer has no such token, as "mask", add one with this text."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from objectives_core.contract.loss import Loss, as_term, checked, metric_names, weighted
 from objectives_core.contract.model import Model
-from objectives_core.contract.objective import Objective, call, roles_of
+from objectives_core.contract.objective import STATE, Objective, call, roles_of
 from objectives_core.contract.schema import (
     SCORED_KINDS,
     DataField,
@@ -18,6 +18,7 @@ from objectives_core.contract.schema import (
     Schema,
     column,
     data_fields,
+    transformed,
     weight_field,
 )
 from objectives_core.contract.tokens import Tokens
@@ -58,7 +59,12 @@ class Combination(Objective):
         for place in self._widest_first():
             term = self.terms[place][1]
             values = {name: getattr(batch, source) for name, source in sources[place].items()}
-            own = call(term, "prepare", models, term.schema(index=batch.index, **values))
+            own = call(
+                term,
+                "prepare",
+                self._for_term(place, models),
+                term.schema(index=batch.index, **values),
+            )
             if not isinstance(own, Schema) or not own.index.equal(batch.index):
                 raise UsageError(
                     f"{term.name} cannot be a term of a sum: its `prepare` must return a batch "
@@ -72,7 +78,10 @@ class Combination(Objective):
         losses = {}
         for place in self._widest_first():
             term = self.terms[place][1]
-            loss = checked(call(term, "loss", models, getattr(batch, f"term{place}")), len(batch))
+            loss = checked(
+                call(term, "loss", self._for_term(place, models), getattr(batch, f"term{place}")),
+                len(batch),
+            )
             # The engine leaves this column alone once any term reads it.
             by_column = isinstance(batch.weight, Tensor) and not weight_field(term.schema)
             losses[place] = weighted(loss, batch.weight) if by_column else loss
@@ -88,6 +97,13 @@ class Combination(Objective):
     def generate(self, prompts: Tokens, policy: Model, **options: Any) -> Tokens:
         term = next((t for _, t in self.terms if has_sampler(t)), self.terms[0][1])
         return term.generate(prompts, policy, **options)
+
+    def _for_term(self, place: int, given: dict[str, Any]) -> dict[str, Any]:
+        """Each term has a state of its own."""
+        if not isinstance(given.get(STATE), dict):
+            return given
+        label = term_labels([term.name for _, term in self.terms])[place]
+        return given | {STATE: given[STATE].setdefault(label, {})}
 
     def _widest_first(self) -> list[int]:
         """The term with the most replies runs first, so the others find theirs in its pass."""
@@ -155,14 +171,18 @@ def _merged(classes: tuple[type[Objective], ...]) -> tuple[type[Schema], list[di
     body["__annotations__"] = {name: Annotated[Any, field.kind] for name, field in merged.items()}
     if any(_transform_of(schema) is not Schema for schema in schemas):
         body["from_row"] = staticmethod(partial(_transformed, classes))
+    examples = next(filter(None, (schema.example_rows() for schema in schemas)), None)
+    body["example_rows"] = staticmethod(lambda: examples)
     title = "+".join(dict.fromkeys(schema.__name__ for schema in schemas))
     return type(title, (Schema,), body), sources
 
 
-def _transformed(classes: tuple[type[Objective], ...], row: dict[str, Any]) -> dict[str, Any]:
+def _transformed(
+    classes: tuple[type[Objective], ...], row: dict[str, Any], tokenizer: Any
+) -> dict[str, Any]:
     """Each distinct `from_row` in turn. One may add columns for all, but not rewrite another's."""
     for owner, cls in {_transform_of(cls.schema): cls for cls in classes}.items():
-        before, row = row, cls.schema.from_row(dict(row))
+        before, row = row, transformed(cls.schema, dict(row), tokenizer)
         for other in (each for each in classes if _transform_of(each.schema) is not owner):
             read = {n for f in data_fields(other.schema) for n in (f.name, f.in_sums, *f.aliases)}
             for name in (name for name in before if name in read and name in row):

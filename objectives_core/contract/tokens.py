@@ -201,6 +201,11 @@ def part_of(field: Tokens, name: str, rows: Sequence[int], device: torch.device)
     return _blank()._set(tuple(field._rows[row] for row in rows), field._shape, device, count)
 
 
+def widened(field: Tokens, extra: int) -> Tokens:
+    """The same field with more padding on each axis."""
+    return _blank()._set(field._rows, tuple(n + extra for n in field._shape), field._device, None)
+
+
 def whole_batch_count(field: Tokens) -> Count | None:
     return field._count
 

@@ -45,6 +45,10 @@ class _Reader:
         columns = (f"{name}_ids", f"{name}_input_ids", f"input_ids_{name}")
         return next((column for column in columns if column in self.row), None)
 
+    def whole(self, column: str) -> Ids:
+        (only,) = self.sequences(column, column)
+        return only
+
     def sequences(self, column: str, owner: str) -> list[Ids]:
         ids = self._ints(column)
         if (ids < 0).any():
@@ -116,14 +120,26 @@ class Unpacked:
 def unpack(row: Mapping[str, Any], fields: tuple[DataField, ...], encoder: Encoder) -> Unpacked:
     tokens = [field for field in fields if field.kind in TOKEN_KINDS]
     replies = [field for field in tokens if field.kind in SCORED_KINDS] or tokens
+    row = dict(row)
+    lists = {}
+    for field in replies:
+        items = _listed(row.get(field.name)) if field.kind is Kind.COMPLETION_LIST else None
+        if isinstance(items, list) and items and all(map(_is_ids, items)):
+            del row[field.name]
+            lists[field.name] = [
+                _Reader({field.name: ids}, encoder).whole(field.name) for ids in items
+            ]
     given = [row[n] for field in replies for n in (field.name, *field.aliases) if n in row]
+    if lists and not all(map(_is_ids, given)):
+        raise ValueError("it mixes token ids and text; use one form for all replies")
     if not all(map(_is_ids, given)):
         alike = all(_is_ids(ids := _unwritten(value)) and len(ids) > 3 for value in given)
         prompted = any(field.name in row for field in tokens if field not in replies)
         return Unpacked([row], set(), {Remark.IDS_AS_TEXT} if alike and not prompted else set())
     reader = _Reader(row, encoder)
     columns = {field.name: reader.column_of(field.name) for field in tokens}
-    found = {name: reader.sequences(column, name) for name, column in columns.items() if column}
+    found: dict[str, list[Any]] = {name: [items] for name, items in lists.items()}
+    found |= {name: reader.sequences(column, name) for name, column in columns.items() if column}
     if not any(field.name in found for field in replies):
         if "input_ids" not in row or not replies:
             return Unpacked([row], set(), set())

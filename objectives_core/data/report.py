@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from objectives_core.errors import name_rows
 
+_MOST_REASONS = 5
+
 
 class Remark(enum.Enum):
     CUT = "cut at the end to --max-length {max_length}"
@@ -34,6 +36,8 @@ class Report:
     rows_read: int = 0
     weighted: bool = False
     unused_columns: list[str] = field(default_factory=list)
+    skipped: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """By the schema's own reason."""
     remarks: defaultdict[Remark, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, remark: Remark, index: int) -> None:
@@ -42,6 +46,7 @@ class Report:
 
     def counts(self) -> dict[str, int]:
         dropped = sum(len(self.remarks[why]) for why in (Remark.TOO_LONG, Remark.NOTHING_TO_SCORE))
+        dropped += sum(map(len, self.skipped.values()))
         return {
             "read": self.rows_read,
             "kept": self.rows_read - dropped,
@@ -50,11 +55,14 @@ class Report:
         }
 
     def lines(self) -> list[str]:
+        said = {r.value.format(max_length=self.max_length): self.remarks[r] for r in Remark}
+        reasons = sorted(self.skipped, key=lambda reason: -len(self.skipped[reason]))
+        said |= {f"dropped: {reason}": self.skipped[reason] for reason in reasons[:_MOST_REASONS]}
+        others = sorted(row for reason in reasons[_MOST_REASONS:] for row in self.skipped[reason])
         lines = [
-            f"{self.source}: {len(rows)} of {self.rows_read} rows "
-            f"{remark.value.format(max_length=self.max_length)} ({name_rows(rows)})."
-            for remark in Remark
-            if (rows := self.remarks[remark])
+            f"{self.source}: {len(rows)} of {self.rows_read} rows {what} ({name_rows(rows)})."
+            for what, rows in (said | {"dropped for other reasons": others}).items()
+            if rows
         ]
         if self.weighted:
             lines.append(f"{self.source}: each row's loss is scaled by its 'weight'.")

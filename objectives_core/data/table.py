@@ -1,9 +1,11 @@
 """All rows as tokens in a memory-mapped Arrow file, and batches drawn from it."""
 
+import json
 import shutil
 import tempfile
 import weakref
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,13 +23,16 @@ from objectives_core.contract.schema import (
     DataField,
     Kind,
     Schema,
+    SkipRow,
     data_fields,
+    transformed,
     weight_field,
 )
 from objectives_core.contract.tokens import TokenSequence, collect
 from objectives_core.data.columns import ColumnMap
 from objectives_core.data.encoder import Encoder
-from objectives_core.data.pretokenised import unpack
+from objectives_core.data.messages import text_or_conversation
+from objectives_core.data.pretokenised import Ids, unpack
 from objectives_core.data.records import make_record, number
 from objectives_core.data.report import Report
 from objectives_core.data.sources import Rows
@@ -35,6 +40,7 @@ from objectives_core.errors import UsageError
 
 _SEQUENCES = List({"ids": List(Value("int32")), "scored": List(Value("int32"))})
 _SCALAR_TYPES = {Kind.NUMBER: "float32", Kind.FLAG: "bool", Kind.TEXT: "string"}
+_AS_GIVEN = "as given"  # No field can have this name.
 _WEIGHT = DataField(WEIGHT, Kind.NUMBER, (), 1.0)
 
 
@@ -50,11 +56,13 @@ class TokenTable:
         renames: Mapping[str, str],
         *,
         scoring: bool = False,
+        keep_rows: bool = False,
     ) -> None:
         self.report = Report(rows.name, max_length)
         self.longest = 0
         self.highest_id = 0
-        self._schema = schema
+        self._schema, self._tokenizer, self._keep_rows = schema, tokenizer, keep_rows
+        self._indices = array("q")
         self._fields = data_fields(schema)
         self._weights = array("f")
         encoder = Encoder(tokenizer, scoring=scoring)
@@ -68,6 +76,8 @@ class TokenTable:
             else Value(_SCALAR_TYPES[field.kind])
             for field in self._fields
         }
+        if keep_rows:
+            features[_AS_GIVEN] = Value("string")
         with ArrowWriter(features=Features(index=Value("int64"), **features), path=path) as writer:
             for record in self._records(rows, encoder, renames):
                 writer.write(self._storable(record))
@@ -101,6 +111,13 @@ class TokenTable:
                 values[field.name] = torch.tensor(cells, dtype=dtype, device=device)
         return self._schema(**values)
 
+    def as_given(self, indices: Sequence[int]) -> list[tuple[Any, dict[str, Any]]]:
+        """By `index`: each row's prompt, if it has one as text or messages, and its columns."""
+        places = [bisect_left(self._indices, index) for index in indices]
+        if [self._indices[p] for p in places if p < len(self)] != list(indices):
+            raise UsageError("`rewards` got an index that no row has. Pass on `batch.index`.")
+        return [tuple(json.loads(cell)) for cell in self._dataset[places][_AS_GIVEN]]
+
     def _records(
         self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
     ) -> Iterator[dict[str, Any]]:
@@ -126,15 +143,29 @@ class TokenTable:
                         self._fields, values, row, encoder, report.max_length, remark
                     )
                     if record is not None:
-                        yield record | {"index": index}
+                        self._indices.append(index)
+                        yield record | {"index": index} | self._kept(row, values)
+            except SkipRow as skip:
+                report.skipped[str(skip).rstrip(".")].append(report.rows_read)
+                report.rows_read += 1
+                self._weights.append(1)
             except ValueError as error:
                 on_line = f" (line {line})" if line not in (None, place + 1) else ""
                 reason = str(error).rstrip(".")
                 raise UsageError(f"{rows.name}, row {place + 1}{on_line}: {reason}.") from error
         if report.rows_read:
             columns.check_renames(rows.name)
-        if not self._has_transform():
+        if not (self._has_transform() or self._keep_rows):
             report.unused_columns = columns.unused()
+
+    def _kept(self, row: Mapping[str, Any], values: dict[str, Any]) -> dict[str, str]:
+        if not self._keep_rows:
+            return {}
+        name = next((field.name for field in self._fields if field.kind is Kind.PROMPT), "")
+        given = values.get(name)
+        prompt = text_or_conversation(given, name) if isinstance(given, str | list) else None
+        columns = {key: value for key, value in row.items() if not isinstance(value, Ids)}
+        return {_AS_GIVEN: json.dumps([prompt, columns], default=str)}
 
     def _has_transform(self) -> bool:
         return any("from_row" in vars(cls) for cls in self._schema.__mro__ if cls is not Schema)
@@ -143,12 +174,12 @@ class TokenTable:
         where = f"{self._schema.__name__}.from_row"
         found = ", ".join(row)
         try:
-            transformed = self._schema.from_row(row)
+            result = transformed(self._schema, row, self._tokenizer)
         except KeyError as error:
             raise ValueError(f"{where} needs the column {error}. Found: {found}") from error
-        if not isinstance(transformed, Mapping):
-            raise ValueError(f"{where} must return the row, not {transformed!r:.60}")
-        return transformed
+        if not isinstance(result, Mapping):
+            raise ValueError(f"{where} must return the row, not {result!r:.60}")
+        return dict(result)
 
     def _storable(self, record: dict[str, Any]) -> dict[str, Any]:
         for field in self._fields:

@@ -3,27 +3,26 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from objectives_core import registry
-from objectives_core.contract.objective import POLICY, REFERENCE, Objective
-from objectives_core.contract.sums import Combination, has_sampler
+from objectives_core.contract.callback import Step
+from objectives_core.contract.objective import POLICY, Objective
 from objectives_core.errors import TrainingError
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
 from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training.assembly import assemble, how_it_runs, start_line
 from objectives_core.training.batches import Split, hold_out
+from objectives_core.training.callbacks import Callbacks, find_callbacks
 from objectives_core.training.display import Bar, Display
 from objectives_core.training.engine import Engine
-from objectives_core.training.folder import RunFolder, check_saveable
+from objectives_core.training.folder import RunFolder, check_saveable, recorded
 from objectives_core.training.inputs import Inputs
 from objectives_core.training.loop import planned_steps, run_steps
 from objectives_core.training.optimizer import Optimizer
+from objectives_core.training.record import record_of
+from objectives_core.training.state import load_state, save_state
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ def train(
     display, folder = Display(settings.quiet), RunFolder(settings.output)
     device = choose_device(settings.device)
     inputs = Inputs.find(objective, settings, display)
+    chosen_callbacks = find_callbacks(settings.callback)
     check_saveable(inputs.models[POLICY], settings.lora, display)
     rows, held_out = _read_splits(inputs, settings, display)
     steps = planned_steps(settings, rows)
@@ -74,25 +74,31 @@ def train(
         "max_length": inputs.max_length,
         "chat": rows.table.has_conversations,
     }
-    folder.start(_record(inputs, settings, chosen, rows))
+    folder.start(record_of(inputs, settings, chosen, rows))
 
     history = []
-    try:
-        with reusing_freed_memory(device), display.progress("step", steps) as bar:
-            judge = partial(_judge, engine, held_out, settings.batch_size, display, bar)
-            for metrics in run_steps(engine, optimizer, rows, steps, settings, judge):
-                folder.log(metrics)
-                history.append(metrics)
-                bar.advance(f"loss {metrics['loss']:.4f}")
-                if results := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("eval_")]:
-                    display.say(f"After step {metrics['step']}: {', '.join(results)}")
-    except BaseException:
-        if history:
-            display.warn(f"No model was saved; {folder.path} has the metrics of the steps so far.")
-        else:
-            folder.abandon()
-        raise
-    folder.save(policy, inputs.tokenizer)
+    step = partial(Step, model=policy, tokenizer=inputs.tokenizer, output=folder.path)
+    callbacks = Callbacks(chosen_callbacks, step)
+    with callbacks:
+        try:
+            with reusing_freed_memory(device), display.progress("step", steps) as bar:
+                judge = partial(_judge, engine, held_out, settings.batch_size, display, bar)
+                for metrics in run_steps(engine, optimizer, rows, steps, settings, judge):
+                    metrics = callbacks.measure(metrics)
+                    folder.log(metrics)
+                    history.append(metrics)
+                    callbacks.record(metrics)
+                    _show(metrics, bar, display)
+        except BaseException:
+            if history:
+                display.warn(
+                    f"No model was saved; {folder.path} has the metrics of the steps so far."
+                )
+            else:
+                folder.abandon()
+            raise
+        folder.save(policy, inputs.tokenizer)
+        save_state(engine.state, folder.path)
     display.say(f"Saved the model and its metrics in {folder.path}.")
     if inputs.models[POLICY].needs.score_head:
         display.say("Give it what it trained on, EOS included, as `objectives preview` shows.")
@@ -112,10 +118,20 @@ def evaluate(
     rows = Split.whole(inputs.read(settings.data, display, held_out=True))
 
     engine = assemble(inputs, settings, device, display)
+    source = inputs.models[POLICY]
+    trained_with = recorded(source.name).get("objective", {}) if source.loaded is None else {}
+    if trained_with.get("name") == inputs.objective.name:
+        engine.state.update(load_state(Path(source.name), device))
     batches = rows.batches_per_epoch(settings.batch_size)
     display.say(start_line(engine, rows, settings.batch_size, None, batches))
     with reusing_freed_memory(device), display.progress("batch", batches) as bar:
         return engine.evaluate(rows, settings.batch_size, bar.advance)
+
+
+def _show(metrics: dict[str, float], bar: Bar, display: Display) -> None:
+    bar.advance(f"loss {metrics['loss']:.4f}")
+    if results := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("eval_")]:
+        display.say(f"After step {metrics['step']}: {', '.join(results)}")
 
 
 def _read_splits(
@@ -144,40 +160,3 @@ def _judge(
         # The weights are sound, so this must not cost the run.
         display.warn(f"Held-out data: {error}")
         return {"loss": math.nan}
-
-
-def _record(
-    inputs: Inputs, settings: TrainSettings, chosen: dict[str, Any], rows: Split
-) -> dict[str, Any]:
-    """The contents of run.json."""
-
-    def plain(value: Any) -> Any:
-        return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
-
-    def described(term: Objective) -> dict[str, Any]:
-        entry = registry.origin(term)
-        return {
-            "name": term.name,
-            "distribution": entry and entry.distribution,
-            "version": entry and entry.version,
-            "hyperparameters": {} if isinstance(term, Combination) else plain(dict(term)),
-            "has_sampler": has_sampler(term),
-        }
-
-    objective = described(inputs.objective)
-    if isinstance(inputs.objective, Combination):
-        objective["terms"] = [{"weight": w, **described(t)} for w, t in inputs.objective.terms]
-    reference = inputs.models.get(REFERENCE, inputs.models[POLICY])
-    given = dict(settings)
-    for name in ("data", "eval_data"):
-        if not isinstance(given[name], str | None):
-            given[name] = f"<{type(given[name]).__name__}>"
-    return {
-        "objectives_core": version("objectives-core"),
-        "objective": objective,
-        # A loaded model may differ from the one that its name leads to.
-        "reference": reference.name if reference.loaded is None else None,
-        "settings": plain(given),
-        "chosen": chosen,
-        "rows": rows.table.report.counts() | {"trained_on": len(rows)},
-    }

@@ -73,7 +73,7 @@ def assemble(
             like = handles[POLICY].runner
             runner = type(like)(module, like.plan, limits)
         handles[role] = Handle(runner, role, shared, trained=role == POLICY)
-    return Engine(inputs.objective, handles, settings.seed)
+    return Engine(inputs.objective, handles, settings.seed, inputs.rewards)
 
 
 def _verified(

@@ -1,8 +1,9 @@
 """One batch through an objective: prepare, split, loss and backward."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 
 from objectives_core.contract.loss import Loss, checked, parts_of, weighted
-from objectives_core.contract.objective import POLICY, Objective, call
+from objectives_core.contract.objective import POLICY, REWARDS, STATE, Objective, call
 from objectives_core.contract.randomness import streams_from
 from objectives_core.contract.schema import Schema
+from objectives_core.data.table import TokenTable
 from objectives_core.errors import TrainingError, UsageError, name_rows
 from objectives_core.models.handle import Handle
 from objectives_core.models.layout import split_by_budget
 from objectives_core.training.batches import Split, micro_batch, sequences_by_row
+from objectives_core.training.rewarding import Judge, Reward
 from objectives_core.training.tally import Tally
 
 _TRAINING, _EVALUATION = 0, 1
@@ -38,6 +41,8 @@ class Engine:
     objective: Objective
     models: dict[str, Handle]
     seed: int
+    rewards: tuple[Reward, ...] = ()
+    state: dict[str, Any] = field(default_factory=dict)
 
     @property
     def policy(self) -> Handle:
@@ -48,15 +53,18 @@ class Engine:
         return self.policy.runner.device
 
     def accumulate(
-        self, batch: Schema, step: int, weights: Tensor | None = None
+        self, batch: Schema, step: int, table: TokenTable | None = None, *, prepared: bool = False
     ) -> dict[str, float]:
         """Add the gradient of the batch's loss to the policy's, and return loss and metrics.
 
-        `weights` has one for each row of the data, by `index`.
+        `table` has the rows' weights, and their columns for the rewards.
         """
-        tally, differentiable = Tally(), False
+        tally, given, differentiable = Tally(), self._given(table, self.state), False
         with torch.enable_grad(), self._batch(_TRAINING, step):
-            for share in self._shares(batch, weights, tally):
+            batch = batch if prepared else self._prepare(batch, given)
+            for share in self._shares(
+                batch, given, None if table is None else table.weights, tally
+            ):
                 if share.requires_grad:
                     share.backward()
                     differentiable = True
@@ -65,36 +73,56 @@ class Engine:
                 f"The loss of {self.objective.name} has no gradient. Compute it from `policy` "
                 "inside `loss`: values from `prepare` and from other models are constants."
             )
-        return tally.means()
+        return tally.means() | _reward_means(given)
+
+    def prepared(self, batch: Schema, step: int, table: TokenTable) -> Schema:
+        """The first half of `accumulate`, for a batch that is to be used more than once."""
+        with self._batch(_TRAINING, step):
+            return self._prepare(batch, self._given(table, self.state))
 
     def evaluate(
         self, split: Split, batch_size: int, on_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
-        tally = Tally()
+        tally, table = Tally(), split.table
+        given = self._given(table, {})
         draws = islice(split.draws(batch_size, seed=None), split.batches_per_epoch(batch_size))
         for number, (_, places) in enumerate(draws):
+            if STATE not in self.models:
+                given[STATE] = copy.deepcopy(self.state)  # Held-out rows leave no trace in it.
             with torch.no_grad(), self._batch(_EVALUATION, number):
-                batch = split.table.batch(places, self.device)
-                for _ in self._shares(batch, split.table.weights, tally):
+                batch = self._prepare(table.batch(places, self.device), given)
+                for _ in self._shares(batch, given, table.weights, tally):
                     pass
             on_batch()
-        return tally.means()
+        return tally.means() | _reward_means(given)
 
     def split(self, batch: Schema) -> list[list[int]]:
         runner = self.policy.runner
         rows = sequences_by_row(batch)
         return split_by_budget(rows, runner.plan.layout, runner.limits.token_budget)
 
-    def _shares(self, batch: Schema, weights: Tensor | None, tally: Tally) -> Iterator[Tensor]:
-        """Each micro-batch's share of the batch's loss. The shares add up to it exactly."""
+    def _given(self, table: TokenTable | None, state: dict[str, Any]) -> dict[str, Any]:
+        """All that a hook can ask for by name."""
+        given: dict[str, Any] = {STATE: state}
+        if self.rewards and table is not None:
+            given[REWARDS] = Judge(self.rewards, table, self.policy.tokenizer)
+        return given | self.models
+
+    def _prepare(self, batch: Schema, given: dict[str, Any]) -> Schema:
         with torch.no_grad():
-            prepared = self._call("prepare", batch)
+            prepared = self._call("prepare", given, batch)
         if not isinstance(prepared, Schema) or not len(prepared):
             raise UsageError("`prepare` must return a batch with rows, as `batch.replace(...)` is.")
+        return prepared
+
+    def _shares(
+        self, prepared: Schema, given: dict[str, Any], weights: Tensor | None, tally: Tally
+    ) -> Iterator[Tensor]:
+        """Each micro-batch's share of the batch's loss. The shares add up to it exactly."""
         tally.start_batch(len(prepared))
         for rows in self.split(prepared):
             part = micro_batch(prepared, rows, self.device)
-            loss = checked(self._call("loss", part), len(rows))
+            loss = checked(self._call("loss", given, part), len(rows))
             if weights is not None:
                 loss = weighted(loss, weights[part.index.cpu()].to(self.device))
             share = tally.add(loss)
@@ -102,12 +130,12 @@ class Engine:
                 raise TrainingError(_not_finite(loss, part))
             yield share
 
-    def _call(self, hook: str, batch: Schema) -> Any:
+    def _call(self, hook: str, given: dict[str, Any], batch: Schema) -> Any:
         with ExitStack() as stack:
             for model in self.models.values():
                 stack.callback(model.forget, whole_batch=False)
             stack.enter_context(self.policy.precision_of_module())
-            return call(self.objective, hook, self.models, batch)
+            return call(self.objective, hook, given, batch)
 
     @contextmanager
     def _batch(self, purpose: int, number: int) -> Iterator[None]:
@@ -120,6 +148,11 @@ class Engine:
             model.forget()
         with seeded(seed(number), self.device), streams:
             yield
+
+
+def _reward_means(given: dict[str, Any]) -> dict[str, float]:
+    judge = given.get(REWARDS)
+    return judge.means() if isinstance(judge, Judge) else {}
 
 
 def _not_finite(loss: Loss, batch: Schema) -> str:

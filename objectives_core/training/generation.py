@@ -80,20 +80,25 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
 
 def _objective(settings: GenerateSettings, trained_with: dict[str, Any]) -> Objective:
     if settings.objective is not None:
-        return registry.resolve(settings.objective, settings.set)
+        named = registry.resolve(settings.objective, settings.set)
+        if isinstance(settings.objective, Objective) or named.name != trained_with.get("name"):
+            return named
+        return registry.resolve(named, trained_with["hyperparameters"] | settings.set)
     if not trained_with.get("has_sampler"):
         if settings.set:
             raise UsageError("--set has no effect, as this model writes token by token.")
         return _Writer()
     # Only what is installed is looked up: a run folder never names code to import.
     writer = next(t for t in trained_with.get("terms", [trained_with]) if t.get("has_sampler"))
-    if writer["name"] not in registry.names():
+    try:
+        entry = registry.find_installed(f"{writer['distribution'] or '?'}:{writer['name']}")
+    except UsageError as error:
         raise UsageError(
             f"This run writes with the sampler of '{writer['name']}', which is not installed. "
-            "Install it, or pass an instance as `objective` in Python."
-        )
+            "Install it, or name its file with --objective."
+        ) from error
     changes = {key.removeprefix(f"{writer['name']}."): v for key, v in settings.set.items()}
-    return registry.get(writer["name"], **writer["hyperparameters"] | changes)
+    return registry.resolve(entry.value, writer["hyperparameters"] | changes)
 
 
 def _prompt_ids(settings: GenerateSettings, inputs: Inputs, trained_on_chat: bool) -> list[int]:

@@ -1,10 +1,20 @@
 """Everything that can be checked before any weights load."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Any
 
 from objectives_core import registry
-from objectives_core.contract.objective import POLICY, REFERENCE, Objective, call, roles, roles_of
+from objectives_core.contract.objective import (
+    POLICY,
+    REFERENCE,
+    REWARDS,
+    STATE,
+    Objective,
+    call,
+    roles,
+    roles_of,
+)
 from objectives_core.contract.setup import Needs, Setup
 from objectives_core.contract.sums import terms_of
 from objectives_core.data.sources import open_rows
@@ -16,6 +26,7 @@ from objectives_core.models.vocabulary import stop_ids, with_needed_tokens
 from objectives_core.settings import DEFAULT_MAX_LENGTH, DataSettings, EvalSettings, TrainSettings
 from objectives_core.training.display import Display
 from objectives_core.training.folder import recorded
+from objectives_core.training.rewarding import Reward, find_rewards
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,15 @@ class Inputs:
     models: dict[str, ModelSource]
     """By role. A reference that is made from the policy has no source of its own."""
     roles: list[str]
+    rewards: tuple[Reward, ...] = ()
 
     @classmethod
     def find(cls, objective: Any, settings: DataSettings, display: Display) -> "Inputs":
         objective = registry.resolve(objective, settings.set)
-        needs = _needs(objective)
-        named = _named_models(objective, settings) if isinstance(settings, EvalSettings) else {}
+        running = settings if isinstance(settings, EvalSettings) else None
+        needs = needs_of(objective, running.role if running else {})
+        named = _named_models(objective, running, list(needs)) if running else {}
+        rewards = _rewards(objective, running) if running else ()
         policy = sources.find_model(settings.model, "--model", needs[POLICY])
         models = {r: sources.find_model(name, _flag(r), needs[r]) for r, name in named.items()}
         judging = isinstance(settings, EvalSettings) and not isinstance(settings, TrainSettings)
@@ -42,11 +56,12 @@ class Inputs:
             if needed and (start := record.get("reference")) not in (None, policy.adapter_base):
                 flag = "The run's --reference"
                 models[REFERENCE] = sources.find_model(start, flag, needs[REFERENCE])
-        return cls._with_tokenizer(objective, settings, {POLICY: policy, **models}, list(needs))
+        found = cls._with_tokenizer(objective, settings, {POLICY: policy, **models}, list(needs))
+        return replace(found, rewards=rewards)
 
     @classmethod
     def policy_only(cls, objective: Objective, settings: DataSettings) -> "Inputs":
-        policy = sources.find_model(settings.model, "--model", _needs(objective)[POLICY])
+        policy = sources.find_model(settings.model, "--model", needs_of(objective, {})[POLICY])
         return cls._with_tokenizer(objective, settings, {POLICY: policy}, [POLICY])
 
     @classmethod
@@ -78,7 +93,15 @@ class Inputs:
         rows = open_rows(data, held_out=held_out)
         schema, renames = self.objective.row_schema(), self.settings.column
         scoring = self.models[POLICY].needs.score_head
-        table = TokenTable(rows, schema, self.tokenizer, self.max_length, renames, scoring=scoring)
+        table = TokenTable(
+            rows,
+            schema,
+            self.tokenizer,
+            self.max_length,
+            renames,
+            scoring=scoring,
+            keep_rows=bool(self.rewards),
+        )
         for model in self.models.values():
             sources.check_fits(model, table.longest, table.highest_id)
         for line in table.report.lines():
@@ -86,13 +109,27 @@ class Inputs:
         return table
 
 
-def _needs(objective: Objective) -> dict[str, Needs]:
+def needs_of(objective: Objective, named: Container[str]) -> dict[str, Needs]:
     """By role. The reference is the same kind of model as the policy, unless `setup` says."""
-    needs = {role: Needs() for role in roles(objective)}
+    # A model that the user names for a role takes that name from what the engine would give.
+    needs = {r: Needs() for r in roles(objective) if r not in (STATE, REWARDS) or r in named}
+    for role in set(roles_of(objective, "setup")) - needs.keys():
+        raise UsageError(f"`setup` takes models only. Ask for `{role}` in `prepare`.")
     call(objective, "setup", {role: Setup(each) for role, each in needs.items()})
     if REFERENCE in needs and REFERENCE not in roles_of(objective, "setup"):
         needs[REFERENCE] = needs[POLICY]
     return needs
+
+
+def _rewards(objective: Objective, settings: EvalSettings) -> tuple[Reward, ...]:
+    asks = REWARDS in roles(objective) and REWARDS not in settings.role
+    if asks and not settings.reward:
+        raise UsageError(
+            f"{objective.name} needs a reward. Pass --reward NAME or FILE.py:FUNCTION."
+        )
+    if settings.reward and not asks:
+        raise UsageError(f"{objective.name} has no use for --reward.")
+    return find_rewards(settings.reward)
 
 
 def _mention_changes(objective: Objective, recorded: dict[str, Any], display: Display) -> None:
@@ -110,7 +147,7 @@ def _flag(role: str) -> str:
     return f"--{role}" if role in EvalSettings.model_fields else f"--role {role}"
 
 
-def _named_models(objective: Objective, settings: EvalSettings) -> dict[str, Any]:
+def _named_models(objective: Objective, settings: EvalSettings, asked: list[str]) -> dict[str, Any]:
     """The user's models by role, which must be just those that the objective asks for."""
     named = dict(settings.role)
     for role in (REFERENCE, "teacher"):
@@ -120,7 +157,6 @@ def _named_models(objective: Objective, settings: EvalSettings) -> dict[str, Any
             named[role] = model
     if POLICY in named:
         raise UsageError("The policy is given by --model, not by --role.")
-    asked = roles(objective)
     for role in named.keys() - set(asked):
         raise UsageError(
             f"{objective.name} has no use for {_flag(role)}; its models are: {', '.join(asked)}."

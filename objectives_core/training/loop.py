@@ -9,6 +9,7 @@ from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
 from objectives_core.training.optimizer import Optimizer
+from objectives_core.training.state import check_state
 
 
 def planned_steps(settings: TrainSettings, data: Split) -> int:
@@ -39,7 +40,7 @@ def run_steps(
         start = time.perf_counter()
         batch = data.table.batch(places, engine.device)
         try:
-            metrics = engine.accumulate(batch, step, data.table.weights)
+            metrics = engine.accumulate(batch, step, data.table)
             metrics |= optimizer.update(step)
         except TrainingError as error:
             rows = name_rows(sorted(batch.index.tolist()))
@@ -47,6 +48,8 @@ def run_steps(
                 f"Stopped before step {step}, whose batch is {rows}. {error} "
                 "Check those rows, or lower --learning-rate."
             ) from error
+        if step == 1:
+            check_state(engine.state)
         metrics = {"step": step, "epoch": epoch, **metrics, "seconds": time.perf_counter() - start}
 
         if step % eval_every == 0 or step == steps:

@@ -18,6 +18,7 @@ from objectives_core import (
     Tokens,
     UsageError,
 )
+from objectives_diffusion.tiny_gemma import TINY_CONFIG
 
 
 class Canvases(Schema):
@@ -60,7 +61,7 @@ class UniformBlockDiffusion(Objective):
     def setup(self, policy: Setup) -> None:
         from transformers import DiffusionGemmaForBlockDiffusion
 
-        policy.use_class(DiffusionGemmaForBlockDiffusion)
+        policy.use_class(DiffusionGemmaForBlockDiffusion, tiny_config=TINY_CONFIG)
         policy.freeze("router", "vision_tower", "embed_vision")
 
     def prepare(self, batch: Demonstrations, policy: Model) -> Canvases:

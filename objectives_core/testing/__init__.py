@@ -1,0 +1,1 @@
+"""The conformance kit: invariants that every objective must hold."""

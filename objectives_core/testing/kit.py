@@ -1,0 +1,45 @@
+"""`checks`: the invariants, bound to one objective."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from objectives_core import registry
+from objectives_core.contract.objective import Objective
+from objectives_core.errors import TrainingError, UsageError, located, one_line
+from objectives_core.testing.invariants import CHECKS, Failure
+from objectives_core.testing.rig import Rig
+
+
+@dataclass(frozen=True)
+class Check:
+    """Call it: it raises AssertionError, or returns what it had to leave out, if anything."""
+
+    invariant: Callable[[Rig], str | None]
+    objective: Objective
+    data: Any
+
+    def __str__(self) -> str:
+        return self.invariant.__name__.replace("_", "-")
+
+    def __call__(self) -> str | None:
+        __tracebackhide__ = True
+        try:
+            return self.invariant(Rig(self.objective, self.data))
+        except Failure:
+            raise
+        except (UsageError, TrainingError) as error:
+            raise Failure(str(error)) from error
+        except Exception as error:
+            reason = f"{type(error).__name__}: {one_line(error)}{located(error)}"
+            raise Failure(f"The objective raised {reason}.") from error
+
+
+def checks(objective: str | Objective | type[Objective], *, data: Any = None) -> list[Check]:
+    """The conformance checks, to call one by one. They run offline, on a tiny model.
+
+    For pytest: `@pytest.mark.parametrize("check", checks(MyLoss()), ids=str)`.
+    `data` replaces the rows that are otherwise made from the schema.
+    """
+    resolved = registry.resolve(objective, {})
+    return [Check(invariant, resolved, data) for invariant in CHECKS]
