@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 import objectives_core as oc
@@ -9,24 +7,6 @@ from support import ROOT, assert_matches, start
 from tiny import PAIRS, make_model, nudged
 
 EXAMPLE = ROOT / "examples" / "my_hinge.py"
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Lay a module and its distribution's metadata on the path, as pip would."""
-
-    def lay(module, source):
-        (tmp_path / f"{module}.py").write_text(source)
-        info = tmp_path / f"{module}-1.2.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.2\n")
-        (info / "entry_points.txt").write_text(f"[objectives_core]\n{module} = {module}\n")
-        monkeypatch.syspath_prepend(tmp_path)
-        registry.catalogue.cache_clear()
-
-    yield lay
-    shutil.rmtree(tmp_path)
-    registry.catalogue.cache_clear()
 
 
 def test_built_ins_come_through_entry_points():
@@ -54,6 +34,9 @@ def test_the_example_plugin_works_as_it_stands(install, tokenizer):
         ("no_loss", "def loss", "def los", "needs a method `loss"),
         ("default", "reference: Model)", "reference: Model, scale=2)", "field of the class"),
         ("no_hook", "@hookimpl", "", "no `@hookimpl def objectives"),
+        ("exits", "import torch", "raise SystemExit", "called sys.exit"),
+        ("new_name", "import Loss,", "import Future, Loss,", "'Future'.*newer objectives-core"),
+        ("new_hook", "def objectives", "def futures", "'futures'.*newer objectives-core"),
         ("instance", "[MyHinge]", "[MyHinge()]", "not a subclass"),
     ],
 )
@@ -70,6 +53,18 @@ def test_neither_of_two_plugins_with_one_name_wins(install):
         oc.get("dpo-hinge")
     assert "rival (" in str(caught.value)
     assert "objectives-core (" in str(caught.value)
+    assert "'rival:dpo-hinge'" in str(caught.value)
+    assert type(oc.get("rival:dpo-hinge")).__name__ == "MyHinge"
+    assert type(oc.get("objectives_core:dpo-hinge")).__name__ == "DPOHinge"
+    assert oc.get("rival:dpo-hinge + sft").name == "dpo-hinge + sft"
+
+
+def test_a_plugin_for_a_newer_contract_is_not_imported(install):
+    install("later", "1 / 0", requires="objectives-core>=99")
+    install("fitting", EXAMPLE.read_text(), requires="objectives-core>=0.1")
+    assert "my-hinge" in oc.names()
+    (failure,) = registry.catalogue().failures
+    assert "later 1.2 did not load: it needs objectives-core>=99" in failure
 
 
 def test_hyperparameters_are_validated_by_get():

@@ -1,0 +1,34 @@
+"""Print docs/reference.md, from the built-in objectives' own classes."""
+
+from typing import Any
+
+from objectives_core.cli import catalogue
+
+
+def section(found: dict[str, Any]) -> str:
+    summary, _, details = found["description"].partition("\n\n")
+    columns = ", ".join(f"`{name}`" for name in found["fields"])
+    parts = [f"## {found['name']}", summary, f"```text\n{details}\n```" if details else ""]
+    parts.append(f"Columns: {columns}. Models: {', '.join(found['models'])}.")
+    rows = [
+        f"| `{name}` | `{each['default']}` | {values(each)} | {each['description']} |"
+        for name, each in found["hyperparameters"].items()
+    ]
+    header = ["| Hyperparameter | Default | Values | Meaning |", "|---|---|---|---|"]
+    return "\n\n".join(filter(None, [*parts, "\n".join(header + rows) if rows else ""]))
+
+
+def values(hyperparameter: dict[str, Any]) -> str:
+    words = hyperparameter["choices"] or [hyperparameter["type"], *hyperparameter["bounds"]]
+    return ", ".join(words).replace("|", "or")
+
+
+def page() -> str:
+    ours = [each for each in catalogue.summaries() if each["distribution"] == "objectives-core"]
+    sections = [section(catalogue.facts(f"objectives-core:{each['name']}")) for each in ours]
+    title = "# Reference\n\nMade from the objectives' own fields by `scripts/reference.py`."
+    return "\n\n".join([title, *sections]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,193 @@
+"""The conformance kit passes what is right, and catches one faulty objective per check."""
+
+import json
+import random
+from collections.abc import Callable
+
+import pytest
+import torch
+from click.testing import CliRunner
+from pydantic import PrivateAttr
+from torch.nn.functional import softplus
+
+import objectives_core as oc
+from objectives_core.cli.main import cli
+from support import ROOT
+
+FILES = [
+    "examples/my_hinge.py",
+    "examples/listwise.py",
+    "plugins/objectives-ftpo/objectives_ftpo.py",
+]
+OTHERS = [
+    "dpo-sigmoid + 0.2*sft",
+    oc.get("gkd", lmbda=1, max_new_tokens=6),
+    oc.get("dpo-sigmoid", use_weighting=True, ld_alpha=0.5, f_divergence_type="js_divergence"),
+]
+
+
+@pytest.mark.parametrize(
+    "objective", [*oc.names(), *FILES, *OTHERS], ids=lambda x: getattr(x, "name", x)
+)
+def test_every_built_in_and_example_conforms(objective, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for check in oc.checks(objective):
+        check()
+
+
+class Sound(oc.Objective):
+    name = "faulty"
+    schema = oc.Pairs
+
+    def loss(self, batch, policy, reference):
+        ref_chosen, ref_rejected = reference.logprobs(batch.chosen, batch.rejected)
+        chosen, rejected = policy.logprobs(batch.chosen, batch.rejected)
+        margin = (chosen - ref_chosen).sum(-1) - (rejected - ref_rejected).sum(-1)
+        return oc.Loss.per_row(self.value(margin, batch, chosen))
+
+    def value(self, margin, batch, chosen):
+        return softplus(-margin)
+
+
+def faulty(value):
+    return type("Faulty", (Sound,), {"__module__": __name__, "value": staticmethod(value)})
+
+
+class Scaled(oc.Pairs):
+    scale: torch.Tensor | float = 1.0
+
+
+class Prepared(Sound):
+    schema = Scaled
+
+    def value(self, margin, batch, chosen):
+        return batch.scale * softplus(-margin)
+
+
+class TrainsItsReference(Sound):
+    def loss(self, batch, policy, reference):
+        weight = reference.module.lm_head.weight.requires_grad_()
+        return super().loss(batch, policy, reference) + oc.Loss.per_row(
+            weight[0, 0].expand(len(batch))
+        )
+
+
+class NoiseByPlace(Prepared):
+    def prepare(self, batch):
+        return batch.replace(scale=torch.rand(len(batch)))
+
+
+class HiddenState(Prepared):
+    _steps: int = PrivateAttr(0)
+
+    def prepare(self, batch):
+        self._steps += 1
+        return batch.replace(scale=float(self._steps))
+
+
+class UnsavableState(Sound):
+    def prepare(self, batch, state):
+        state["seen"] = {1, 2}
+        return batch
+
+
+class FunctionAsHyperparameter(Sound):
+    link: Callable = softplus
+
+
+class ReadsPastItsOwnField(Sound):
+    def prepare(self, batch):
+        return batch.replace(chosen=batch.prompt.followed_by(batch.chosen))
+
+    def value(self, margin, batch, chosen):
+        return softplus(-margin) + chosen.exp().sum(-1)
+
+
+FAULTS = {
+    "a root of 0": ("finite", faulty(lambda m, *_: m.square().sqrt()), "gradient is not finite"),
+    "a log of 0": ("finite", faulty(lambda m, *_: m.abs().log()), "loss is not finite"),
+    "detached": ("gradients", faulty(lambda m, *_: m.detach()), "has no gradient"),
+    "rounded": ("gradients", faulty(lambda m, *_: m.round()), "0 everywhere"),
+    "thawed": ("gradients", TrainsItsReference, "reference is frozen"),
+    "unseeded": ("seed", faulty(lambda m, *_: m * random.random()), "batch.generators"),
+    "a mean": ("budgets", faulty(lambda m, *_: softplus(m.mean() - m)), "in `prepare`"),
+    "a count": ("layouts", faulty(lambda m, *_: softplus(-m) / len(m)), "On the layout"),
+    "a scalar": ("budgets", faulty(lambda m, *_: m.mean()), "single value"),
+    "noise by place": ("row-order", NoiseByPlace, "another order"),
+    "mean of padding": ("row-ends", faulty(lambda m, _, x: x.mean(-1)), "field.lengths"),
+    "last column": ("row-ends", faulty(lambda m, _, x: m + x[:, -1]), "field.lengths"),
+    "built field": ("row-ends", ReadsPastItsOwnField, "field.mask"),
+    "overflow": ("edge-rows", faulty(lambda m, *_: -m.sigmoid().log()), "extreme values"),
+    "one token": (
+        "edge-rows",
+        faulty(lambda m, b, _: m / (b.chosen.lengths - 1)),
+        "replies of one token",
+    ),
+    "hidden state": ("saving", HiddenState, "dict `state`"),
+    "odd state": ("saving", UnsavableState, r"state\['seen'\] holds a set"),
+    "odd hyperparameter": ("saving", FunctionAsHyperparameter, "go to run.json"),
+    "uphill": ("learning", faulty(lambda m, *_: 2 * m.detach() - m), "down the gradient"),
+    "raises": ("finite", faulty(lambda m, *_: m.nope), r"AttributeError.*test_kit.py:\d+"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_caught(fault):
+    name, objective, message = FAULTS[fault]
+    (check,) = (check for check in oc.checks(objective) if str(check) == name)
+    with pytest.raises(AssertionError, match=message):
+        check()
+
+
+def test_each_check_has_a_fault_and_passes_the_sound_objective():
+    checks = oc.checks(Sound)
+    assert set(map(str, checks)) == {name for name, _, _ in FAULTS.values()}
+    assert [check() for check in checks] == [None] * len(checks)
+
+
+class RunningMean(Prepared):
+    def prepare(self, batch, state):
+        lengths = batch.chosen.lengths.float()
+        state["mean"] = 0.5 * state.get("mean", torch.tensor(1.0)) + 0.5 * lengths.mean()
+        state.setdefault("seen", []).append((batch.chosen, {3: None}))
+        return batch.replace(scale=state["mean"] + len(state["seen"][0][0].ids))
+
+
+def test_state_in_the_dict_conforms_also_in_a_sum():
+    for objective in (RunningMean(), RunningMean() + 0.5 * RunningMean()):
+        for check in oc.checks(objective):
+            check()
+
+
+def test_the_command_exits_1_with_the_fix(tmp_path):
+    source = (ROOT / "examples" / "my_hinge.py").read_text()
+    file = tmp_path / "loss.py"
+    file.write_text(source)
+    result = CliRunner().invoke(cli, ["check", str(file), "--set", "beta=0.2"])
+    assert (result.exit_code, result.stdout.splitlines()[-1]) == (
+        0,
+        "my-hinge: 10 of 10 checks passed.",
+    )
+
+    file.write_text(source.replace("self.beta * margin)", "self.beta * margin / len(margin))"))
+    result = CliRunner().invoke(cli, ["check", str(file), "--json"])
+    failed = {
+        each["check"]: each["message"] for each in json.loads(result.stdout) if not each["passed"]
+    }
+    assert result.exit_code == 1
+    assert failed.keys() == {"budgets", "layouts"}
+    assert "in `prepare`" in failed["budgets"]
+
+
+def test_a_schema_that_refuses_made_up_rows_is_told_what_to_do():
+    class Odd(oc.Pairs):
+        @classmethod
+        def from_row(cls, row):
+            return {"prompt": row["q"], "chosen": row["a"][0], "rejected": row["a"][1]}
+
+    mine = type("Mine", (Sound,), {"__module__": __name__, "schema": Odd})
+    with pytest.raises(AssertionError, match="`example_rows`, or pass --data"):
+        oc.checks(mine)[0]()
+    rows = [{"q": "Hi", "a": [" there", " no"]}, {"q": "1+1=", "a": ["2", "11"]}]
+    notes = [check() for check in oc.checks(mine, data=rows)]
+    assert "one-token and equal replies were not run" in "".join(filter(None, notes))
