@@ -16,6 +16,10 @@ class TrainingError(RuntimeError):
     """A run that began well cannot go on."""
 
 
+class NotFiniteError(TrainingError):
+    """A loss or a gradient is NaN or infinite."""
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The nearest known name, then all of them."""
     choices = sorted(known)
@@ -52,7 +56,7 @@ def one_line(error: BaseException) -> str:
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
 
 
-def located(error: BaseException) -> str:
+def _located(error: BaseException) -> str:
     """Where a plugin's own code raised, as ", at file:line"; empty if no such code ran."""
     libraries = ("torch", "transformers", "peft", "pydantic", "numpy", "objectives_core")
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -60,6 +64,11 @@ def located(error: BaseException) -> str:
         if package not in libraries and package not in sys.stdlib_module_names:
             return f", at {frame.f_code.co_filename}:{line}"
     return ""
+
+
+def described_error(error: BaseException) -> str:
+    """An exception from a plugin's code: its type, gist and place."""
+    return f"{type(error).__name__}: {one_line(error)}{_located(error)}"
 
 
 def name_rows(indices: Sequence[int], most: int = 8) -> str:

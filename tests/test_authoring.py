@@ -49,6 +49,16 @@ def test_a_file_with_several_objectives_or_neighbours(tmp_path):
     assert oc.get("./two.py:MyHinge + 0.5*sft", beta=1).name == "my-hinge + 0.5*sft"
 
 
+def test_each_file_gets_its_own_neighbours(tmp_path):
+    for beta in (1, 2):
+        (folder := tmp_path / str(beta)).mkdir()
+        (folder / "constants.py").write_text(f"BETA = {beta}")
+        (folder / "loss.py").write_text(
+            "from constants import BETA\n" + HINGE.replace("0.1", "BETA")
+        )
+    assert [oc.get(f"{beta}/loss.py").beta for beta in (1, 2)] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("source", "name", "message"),
     [

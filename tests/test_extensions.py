@@ -121,7 +121,8 @@ def test_rewards_see_text_and_columns_and_add_up(install, model_folder, tmp_path
     calls = []
 
     def correct(prompts, completions, answer, **others):
-        calls.append((prompts, completions, answer))
+        calls.append((prompts, completions.copy(), answer))
+        completions[0] += "changed"
         return [
             None if a is None else float(a in c) for a, c in zip(answer, completions, strict=True)
         ]

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import pytest
 import torch
 from click.testing import CliRunner
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 from torch.nn.functional import softplus
 
 import objectives_core as oc
 from objectives_core.cli.main import cli
+from objectives_core.registry import resolve
 from support import ROOT
 
 FILES = [
@@ -32,6 +33,7 @@ OTHERS = [
 def test_every_built_in_and_example_conforms(objective, monkeypatch):
     monkeypatch.chdir(ROOT)
     for check in oc.checks(objective):
+        assert check.waiver is None
         check()
 
 
@@ -103,7 +105,38 @@ class ReadsPastItsOwnField(Sound):
         return softplus(-margin) + chosen.exp().sum(-1)
 
 
+class WritesStateInLoss(Prepared):
+    def prepare(self, batch, state):
+        return batch.replace(scale=state.get("last", 1.0))
+
+    def loss(self, batch, policy, reference, state):
+        state["last"] = batch.chosen.lengths.float().mean().item()
+        return super().loss(batch, policy, reference)
+
+
+class MeanBesideOldValues(Prepared):
+    def prepare(self, batch, policy):
+        return batch.replace(scale=policy.logprobs(batch.chosen))
+
+    def value(self, margin, batch, chosen):
+        return -(chosen - batch.scale).exp().mean(-1)
+
+
+class Rated(Scaled):
+    rating: oc.Number
+
+
+class DividesBySpread(Prepared):
+    schema = Rated
+
+    def prepare(self, batch):
+        return batch.replace(scale=1 / batch.rating.std() if len(batch) > 1 else 1.0)
+
+
 FAULTS = {
+    "state from loss": ("budgets", WritesStateInLoss, "write to `state` there"),
+    "beside old values": ("row-ends", MeanBesideOldValues, "field.lengths"),
+    "equal numbers": ("edge-rows", DividesBySpread, "not finite on replies of one token"),
     "a root of 0": ("finite", faulty(lambda m, *_: m.square().sqrt()), "gradient is not finite"),
     "a log of 0": ("finite", faulty(lambda m, *_: m.abs().log()), "loss is not finite"),
     "detached": ("gradients", faulty(lambda m, *_: m.detach()), "has no gradient"),
@@ -189,5 +222,26 @@ def test_a_schema_that_refuses_made_up_rows_is_told_what_to_do():
     with pytest.raises(AssertionError, match="`example_rows`, or pass --data"):
         oc.checks(mine)[0]()
     rows = [{"q": "Hi", "a": [" there", " no"]}, {"q": "1+1=", "a": ["2", "11"]}]
+    with pytest.raises(AssertionError, match="need 3 usable"):
+        oc.checks(mine, data=rows)[0]()
+    rows.append({"q": "So", "a": [" what", " be it"]})
     notes = [check() for check in oc.checks(mine, data=rows)]
     assert "one-token and equal replies were not run" in "".join(filter(None, notes))
+
+
+def test_a_meant_stop_gradient_is_noted_or_can_be_waived():
+    half_detached = faulty(lambda m, *_: softplus(-m) + softplus(-m).detach())
+    assert "2.00 times as fast" in oc.checks(half_detached)[-1]()
+    ratio_of_one = faulty(lambda m, *_: -(m - m.detach()).exp())
+    with pytest.raises(AssertionError, match="waived_checks"):
+        oc.checks(ratio_of_one)[-1]()
+    ratio_of_one.waived_checks = {"learning": "the ratio is always 1"}
+    assert oc.checks(ratio_of_one)[-1]() == "Not run: the ratio is always 1"
+
+
+def test_a_hyperparameter_with_an_alias_is_known_by_both_names():
+    class Aliased(Sound):
+        lam: float = Field(default=0.1, alias="lambda")
+
+    assert resolve(Aliased(), {"lambda": 0.3}) == resolve(Aliased(), {"lam": 0.3}) != Aliased()
+    next(check for check in oc.checks(Aliased) if str(check) == "saving")()

@@ -19,11 +19,18 @@ def results(objective: Objective, data: str | None) -> Iterator[dict[str, Any]]:
         except AssertionError as failure:
             passed, message = False, str(failure)
         invariant = check.invariant.__doc__
-        yield {"check": str(check), "invariant": invariant, "passed": passed, "message": message}
+        yield {
+            "check": str(check),
+            "invariant": invariant,
+            "passed": passed,
+            "waived": check.waiver is not None,
+            "message": message,
+        }
 
 
 def render(result: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
-    line = f"{'ok  ' if result['passed'] else 'FAIL'}  {result['check']:<10}  {result['invariant']}"
+    verdict = "skip" if result["waived"] else "ok  " if result["passed"] else "FAIL"
+    line = f"{verdict}  {result['check']:<10}  {result['invariant']}"
     if result["message"] is None:
         return line
     same = next((each["check"] for each in earlier if each["message"] == result["message"]), None)

@@ -107,7 +107,9 @@ def check(name: str, changes: tuple[str, ...], data: str | None, as_json: bool) 
             click.echo(checking.render(result, results))
         results.append(result)
     passed = sum(result["passed"] for result in results)
-    summary = f"{objective.name}: {passed} of {len(results)} checks passed."
+    waived = sum(result["waived"] for result in results)
+    summary = f"{objective.name}: {passed - waived} of {len(results)} checks passed"
+    summary += f", {waived} waived." if waived else "."
     click.echo(json.dumps(results, indent=2) if as_json else summary)
     sys.exit(0 if passed == len(results) else 1)
 

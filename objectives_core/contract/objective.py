@@ -34,6 +34,8 @@ class Objective(BaseModel):
 
     name: ClassVar[str]
     schema: ClassVar[type[Schema]]  # type: ignore[assignment]
+    waived_checks: ClassVar[Mapping[str, str]] = {}
+    """Conformance checks that this objective fails by design, each with the reason."""
 
     def row_schema(self) -> type[Schema]:
         """`schema`, or a subclass of it where the hyperparameters change what a row needs."""

@@ -128,12 +128,17 @@ def _read_scorer(
     # Transformers would print a table of the head's weights; one line says it below.
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hides_bar = name is None and logging.is_progress_bar_enabled()
+    if hides_bar:
+        logging.disable_progress_bar()
     try:
         module, new = _from_pretrained(
             model_class, name, config=config, ignore_mismatched_sizes=True, **more
         )
     finally:
         logging.set_verbosity(verbosity)
+        if hides_bar:
+            logging.enable_progress_bar()
     backbone = module.base_model_prefix + "."
     _refuse_missing([n for n in new if n.startswith(backbone) and ".pooler." not in n])
     if new:

@@ -69,8 +69,8 @@ def _build_sum(
     known: set[str] = set()
     built = []
     for label, (weight, cls, values) in zip(labels, terms, strict=True):
-        keys = {name: name for name in cls.model_fields}
-        keys |= {f"{label}.{name}": name for name in cls.model_fields}
+        keys = {key: n for n, field in cls.model_fields.items() for key in (n, field.alias or n)}
+        keys |= {f"{label}.{key}": name for key, name in keys.items()}
         known.update(keys)
         own = {name: changes[key] for key, name in keys.items() if key in changes}
         built.append((weight, _build(cls, values | own)))
@@ -81,7 +81,9 @@ def _build_sum(
 
 
 def _build(cls: type[Objective], hyperparameters: dict[str, Any]) -> Objective:
+    # A field with an alias, such as `lambda`, is known by both names.
+    aliases = {name: field.alias or name for name, field in cls.model_fields.items()}
     try:
-        return cls(**hyperparameters)
+        return cls(**{aliases.get(key, key): value for key, value in hyperparameters.items()})
     except ValidationError as error:
         raise UsageError(f"{cls.name}: {explain(error, cls, 'hyperparameter')}") from None

@@ -12,11 +12,12 @@ from typing import Any
 
 from objectives_core.contract.callback import Callback
 from objectives_core.contract.objective import Objective
-from objectives_core.errors import UsageError, located, one_line, suggest
+from objectives_core.errors import UsageError, described_error, suggest
 from objectives_core.registry.entry import Entry, Kind
 
 FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<member>[\w.-]+))?")
 loaded: list[Entry] = []
+_folders: list[str] = []
 
 
 def from_file(kind: Kind, name: str, member: str | None) -> Entry:
@@ -35,6 +36,8 @@ def from_file(kind: Kind, name: str, member: str | None) -> Entry:
     if len(set(map(id, chosen))) > 1:
         choices = " or ".join(f"{name}:{key}" for key in found)
         raise UsageError(f"{name} defines more than one {kind}. Pick {choices}.")
+    if kind == "callback" and not hasattr(chosen[0], "name"):
+        return Entry(kind, chosen[0].__name__, chosen[0], file=str(path), sha256=digest)
     loaded.append(Entry.checked(kind, chosen[0], file=str(path), sha256=digest))
     return loaded[-1]
 
@@ -45,16 +48,31 @@ def _run(path: Path, source: bytes, digest: str) -> ModuleType:
     module.__file__ = str(path)
     # Dataclasses and pydantic look a class's module up by name.
     sys.modules[module.__name__] = module
-    # As for a script, the files beside it can be imported; but they hide no installed package.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    _look_beside(path.parent)
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[module.__name__]
-        reason = f"{type(error).__name__}: {one_line(error)}{located(error)}"
+        reason = described_error(error)
         raise UsageError(f"{path} did not load. {reason}.") from error
     return module
+
+
+def _look_beside(folder: Path) -> None:
+    """As for a script, the files beside it can be imported; but they hide no installed package.
+
+    They do hide those of an earlier file's folder.
+    """
+    earlier = [each for each in _folders if each != str(folder)]
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
+            file = str(getattr(module, "__file__", ""))
+            if file.startswith(tuple(os.path.join(each, top) for each in earlier)):
+                del sys.modules[name]
+    kept = [each for each in sys.path if each not in _folders]
+    _folders[:] = earlier if str(folder) in kept else [str(folder), *earlier]
+    sys.path[:] = kept + _folders
 
 
 def _candidates(kind: Kind, module: ModuleType, own_only: bool) -> dict[str, Any]:

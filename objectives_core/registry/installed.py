@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from objectives_core.contract import hooks
-from objectives_core.errors import UsageError, one_line
+from objectives_core.errors import UsageError, described_error, one_line
 from objectives_core.registry.entry import KINDS, Entry
 
 logger = logging.getLogger(__name__)
@@ -81,4 +81,4 @@ def _cause(error: BaseException) -> str:
     lacks = isinstance(error, ImportError | AttributeError) and "'objectives_core" in str(error)
     if lacks or isinstance(error, pluggy.PluginValidationError):
         return f"{one_line(error)}. It may be written for a newer {_CORE} than {version(_CORE)}"
-    return one_line(error)
+    return one_line(error) if isinstance(error, UsageError) else described_error(error)

@@ -16,17 +16,20 @@ from objectives_core.contract.objective import POLICY, Objective
 from objectives_core.contract.schema import Schema
 from objectives_core.contract.sums import Combination, terms_of
 from objectives_core.contract.tokens import Tokens, widened
-from objectives_core.errors import TrainingError, UsageError
+from objectives_core.errors import NotFiniteError, UsageError
 from objectives_core.models.layout import Layout
 from objectives_core.testing.rig import Outcome, Rig
 from objectives_core.testing.tiny import rows_for
 from objectives_core.training.batches import micro_batch
+from objectives_core.training.engine import Engine
 from objectives_core.training.record import described
 from objectives_core.training.state import load_state, save_state
 
+_MORE_PADDING = 3
 _ACROSS_ROWS = (
     "`loss` sees one micro-batch at a time, so no row's value may depend on another row or on "
-    "`len(batch)`. Take means, sorts and counts over rows in `prepare`."
+    "`len(batch)`. Take means, sorts and counts over rows in `prepare`. Draw noise and write to "
+    "`state` there too."
 )
 
 
@@ -48,7 +51,8 @@ def gradients(rig: Rig) -> None:
     if not rig.leave_the_start().run().gradient.any():
         raise Failure(
             "The policy's gradient is 0 everywhere. Compute the loss from `policy` inside `loss`, "
-            "with no `detach`, `no_grad`, rounding or comparison in between."
+            "with no `detach`, `no_grad`, rounding or comparison in between. If the loss is just "
+            "flat on these rows, as a hinge can be, pass --set or --data."
         )
     for role, model in rig.models.items():
         if role != POLICY and any(p.grad is not None for p in model.parameters()):
@@ -60,7 +64,7 @@ def gradients(rig: Rig) -> None:
 
 def seed(rig: Rig) -> None:
     """The same seed gives the same result."""
-    if change := rig.leave_the_start().run().differs_from(rig.run()):
+    if change := rig.leave_the_start().settled().differs_from(rig.settled()):
         raise Failure(
             f"Run again with the same seed, {change}. Draw from `batch.generators()`, not from "
             "`random`, numpy or a generator of your own, and keep nothing in global variables."
@@ -71,7 +75,7 @@ def budgets(rig: Rig) -> None:
     """The token budget does not change the result."""
     expected = _repeatable(rig)
     for budget in (1, 80):
-        found = rig.run(rig.engine(budget=budget))
+        found = rig.settled(rig.engine(budget=budget))
         _same(found, expected, f"With a token budget of {budget}", _ACROSS_ROWS)
 
 
@@ -79,9 +83,9 @@ def layouts(rig: Rig) -> None:
     """The layout does not change the result."""
     _repeatable(rig)
     # At this budget each layout splits the batch in its own way.
-    expected = rig.run(rig.engine(Layout.TREE, 100))
+    expected = rig.settled(rig.engine(Layout.TREE, 100))
     for layout in (Layout.PACKED, Layout.PLAIN):
-        found = rig.run(rig.engine(layout, 100))
+        found = rig.settled(rig.engine(layout, 100))
         _same(found, expected, f"On the layout {layout}", _ACROSS_ROWS)
 
 
@@ -90,7 +94,7 @@ def row_order(rig: Rig) -> None:
     expected, batch = _repeatable(rig), rig.batch()
     order = [*range(1, len(batch), 2), *reversed(range(0, len(batch), 2))]
     _same(
-        rig.run(batch=micro_batch(batch, order, batch.index.device)),
+        rig.settled(batch=micro_batch(batch, order, batch.index.device)),
         expected,
         "With the same rows in another order",
         "Pair rows and break ties by `batch.index`, and draw noise from `batch.generators()`.",
@@ -105,7 +109,7 @@ def row_ends(rig: Rig) -> None:
         "by `field.lengths`, and find a row's last token at `field.lengths - 1`."
     )
     expected = _repeatable(rig)
-    _same(rig.run(batch=_widened(rig.batch())), expected, when, fix)
+    _same(rig.settled(batch=_widened(rig.batch())), expected, when, fix)
     # Again for the fields that `prepare` builds.
     engine = rig.engine()
     prepared = engine.prepared(rig.batch(), 1, rig.table)
@@ -114,13 +118,16 @@ def row_ends(rig: Rig) -> None:
 
 
 def edge_rows(rig: Rig) -> str | None:
-    """One row, one token, equal replies and extreme log-probs give finite results."""
+    """One row, one token, equal values and extreme log-probs give finite results."""
     rig.leave_the_start()
     fix = "Guard each division, and each log or root, against an empty or equal input."
     one = micro_batch(rig.batch(), [0], torch.device("cpu"))
     _finite("on a batch of one row", fix, lambda: rig.run(batch=one))
     skipped = None
-    for when, reply in {"on replies of one token": "", "on equal replies": " the same"}.items():
+    for when, reply in {
+        "on replies of one token, and lists of one": "",
+        "on equal replies, numbers and flags": " the same",
+    }.items():
         try:
             table = rig.read(rows_for(rig.objective.row_schema(), reply))
         except UsageError:
@@ -154,7 +161,7 @@ def saving(rig: Rig) -> None:
     )
 
 
-def learning(rig: Rig) -> None:
+def learning(rig: Rig) -> str | None:
     """A few steps on one prepared batch lower the loss."""
     engine = rig.leave_the_start().engine()
     batch = engine.prepared(rig.batch(), 1, rig.table)
@@ -167,11 +174,12 @@ def learning(rig: Rig) -> None:
             last = rig.run(engine, batch, prepared=True)
         before, after = first.metrics["loss"], last.metrics["loss"]
         if after < before - 1e-6 * abs(before):
-            return
+            return _hidden_part(rig, engine, batch, start.detach(), first.gradient)
     raise Failure(
         f"Three steps down the gradient took the loss from {before:.6g} to {after:.6g}. A `detach` "
         "inside `loss` may hide part of the value from the gradient. Take constants, such as old "
-        "log-probs and weights, in `prepare`."
+        "log-probs and weights, in `prepare`. If the stop-gradient is meant, say why in the class: "
+        '`waived_checks = {"learning": "..."}`.'
     )
 
 
@@ -189,18 +197,36 @@ CHECKS: list[Callable[[Rig], str | None]] = [
 ]
 
 
+def _hidden_part(
+    rig: Rig, engine: Engine, batch: Schema, start: Tensor, gradient: Tensor
+) -> str | None:
+    """A note if the loss changes at another rate than its gradient says."""
+    size, losses = 3e-3, []
+    for sign in (1, -1):
+        vector_to_parameters(start + sign * size * gradient / gradient.norm(), rig.parameters)
+        losses.append(rig.run(engine, batch, prepared=True).metrics["loss"])
+    ratio = (losses[0] - losses[1]) / (2 * size * gradient.norm().item())
+    rounding = 1e-6 * abs(losses[0]) / (size * gradient.norm().item())
+    if abs(ratio - 1) <= 0.03 + rounding:
+        return None
+    return (
+        f"The loss changes {ratio:.2f} times as fast as its gradient says, so part of it is "
+        "detached. That is fine if you meant it."
+    )
+
+
 def _finite(when: str, fix: str, run: Callable[[], Outcome]) -> None:
     try:
         outcome = run()
-    except TrainingError as error:
+    except NotFiniteError as error:
         raise Failure(f"The loss is not finite {when}. {fix}") from error
     if not outcome.gradient.isfinite().all():
         raise Failure(f"The gradient is not finite {when}. {fix}")
 
 
 def _repeatable(rig: Rig) -> Outcome:
-    outcome = rig.leave_the_start().run()
-    if outcome.differs_from(rig.run()):
+    outcome = rig.leave_the_start().settled()
+    if outcome.differs_from(rig.settled()):
         raise Failure("This cannot be judged while two equal runs differ; see the check `seed`.")
     return outcome
 
@@ -211,15 +237,24 @@ def _same(found: Outcome, expected: Outcome, when: str, fix: str) -> None:
 
 
 def _widened(batch: Schema) -> Schema:
-    """A field stays as it is if a tensor of the batch may have to line up with it."""
+    """Per-token values are padded with their field. Beside ids of its shape, a field stays."""
     values = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    widths = {x.shape[1] for x in values.values() if isinstance(x, Tensor) and x.ndim > 1}
-    for name, value in values.items():
+    tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    for name, value in list(values.items()):
         if isinstance(value, Schema):
             values[name] = _widened(value)
-        elif isinstance(value, Tokens) and value.mask.shape[1] not in widths:
-            values[name] = widened(value, 3)
+        elif isinstance(value, Tokens):
+            shape = value.mask.shape
+            beside = {key: x for key, x in tensors.items() if x.shape[:2] == shape[:2]}
+            if all(x.is_floating_point() or x.dtype == torch.bool for x in beside.values()):
+                values[name] = widened(value, _MORE_PADDING)
+                values |= {key: _padded(x, len(shape)) for key, x in beside.items()}
     return batch.replace(**values)
+
+
+def _padded(values: Tensor, field_axes: int) -> Tensor:
+    more = [_MORE_PADDING if axis < field_axes else 0 for axis in range(1, values.ndim)]
+    return torch.nn.functional.pad(values, [n for after in reversed(more) for n in (0, after)])
 
 
 @contextmanager

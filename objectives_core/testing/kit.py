@@ -6,14 +6,15 @@ from typing import Any
 
 from objectives_core import registry
 from objectives_core.contract.objective import Objective
-from objectives_core.errors import TrainingError, UsageError, located, one_line
+from objectives_core.contract.sums import terms_of
+from objectives_core.errors import TrainingError, UsageError, described_error
 from objectives_core.testing.invariants import CHECKS, Failure
 from objectives_core.testing.rig import Rig
 
 
 @dataclass(frozen=True)
 class Check:
-    """Call it: it raises AssertionError, or returns what it had to leave out, if anything."""
+    """Call it: it raises AssertionError, or returns a note on what it left out or noticed."""
 
     invariant: Callable[[Rig], str | None]
     objective: Objective
@@ -22,8 +23,15 @@ class Check:
     def __str__(self) -> str:
         return self.invariant.__name__.replace("_", "-")
 
+    @property
+    def waiver(self) -> str | None:
+        reasons = (term.waived_checks.get(str(self)) for _, term in terms_of(self.objective))
+        return next(filter(None, reasons), None)
+
     def __call__(self) -> str | None:
         __tracebackhide__ = True
+        if self.waiver is not None:
+            return f"Not run: {self.waiver}"
         try:
             return self.invariant(Rig(self.objective, self.data))
         except Failure:
@@ -31,7 +39,7 @@ class Check:
         except (UsageError, TrainingError) as error:
             raise Failure(str(error)) from error
         except Exception as error:
-            reason = f"{type(error).__name__}: {one_line(error)}{located(error)}"
+            reason = described_error(error)
             raise Failure(f"The objective raised {reason}.") from error
 
 

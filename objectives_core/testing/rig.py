@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives_core.contract.objective import POLICY, REFERENCE, REWARDS, Objective, roles
+from objectives_core.contract.objective import POLICY, REFERENCE, REWARDS, STATE, Objective, roles
 from objectives_core.contract.schema import Schema
 from objectives_core.data.table import TokenTable
 from objectives_core.errors import UsageError
@@ -20,7 +20,7 @@ from objectives_core.training.engine import Engine
 from objectives_core.training.inputs import Inputs, needs_of
 
 _CPU = torch.device("cpu")
-_MOST_ROWS = 6
+_FEWEST_ROWS, _MOST_ROWS = 3, 6
 ONE_PASS = 10**6
 
 
@@ -71,6 +71,8 @@ class Rig:
         except UsageError as error:
             advice = f"Give {schema.__name__} a class method `example_rows`, or pass --data."
             raise UsageError(f"{error} {advice}" if given is None else str(error)) from error
+        if len(self.table) < _FEWEST_ROWS:
+            raise UsageError(f"The checks compare rows, so they need {_FEWEST_ROWS} usable ones.")
         self._engine = assemble(self._inputs, settings, _CPU, self._display)
         self.models = {role: each.runner.module for role, each in self._engine.models.items()}
         self.parameters = [p for p in self.models[POLICY].parameters() if p.requires_grad]
@@ -96,6 +98,12 @@ class Rig:
             runner.plan = replace(runner.plan, layout=layout or Layout.TREE)
             runner.limits = replace(runner.limits, token_budget=budget)
         return replace(self._engine, objective=copy.deepcopy(self.objective), state={})
+
+    def settled(self, engine: Engine | None = None, batch: Schema | None = None) -> Outcome:
+        """Of the second step if there is state, as a fault may show only once that is read."""
+        engine = engine or self.engine()
+        first = self.run(engine, batch)
+        return self.run(engine, batch, step=2) if STATE in roles(self.objective) else first
 
     def run(
         self,

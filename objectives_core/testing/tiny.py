@@ -56,18 +56,19 @@ def tiny_model(needs: Needs, seed: int) -> Any:
 
 
 def rows_for(schema: type[Schema], reply: str | None = None) -> list[dict[str, Any]]:
-    """With `reply`, every reply of every row is that text."""
+    """With `reply`, the rows differ only in their prompts and in the lengths of their lists."""
 
     def cell(kind: Kind, row: int, column: int) -> Any:
+        turn = row + 3 * column if reply is None else 0
         replies = [
-            _REPLIES[(row + 3 * column + n) % len(_REPLIES)] if reply is None else reply
-            for n in range(2 + row % 3)
+            _REPLIES[(turn + n) % len(_REPLIES)] if reply is None else reply
+            for n in range((2 if reply is None else 1) + row % 3)
         ]
         return {
             Kind.PROMPT: _PROMPTS[row],
             Kind.COMPLETION_LIST: replies,
-            Kind.NUMBER: _NUMBERS[(row + 3 * column) % len(_NUMBERS)],
-            Kind.FLAG: (row + column) % 2 == 0,
+            Kind.NUMBER: _NUMBERS[turn % len(_NUMBERS)],
+            Kind.FLAG: turn % 2 == 0,
         }.get(kind, replies[0])
 
     fields = list(enumerate(data_fields(schema)))

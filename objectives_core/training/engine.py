@@ -16,7 +16,7 @@ from objectives_core.contract.objective import POLICY, REWARDS, STATE, Objective
 from objectives_core.contract.randomness import streams_from
 from objectives_core.contract.schema import Schema
 from objectives_core.data.table import TokenTable
-from objectives_core.errors import TrainingError, UsageError, name_rows
+from objectives_core.errors import NotFiniteError, UsageError, name_rows
 from objectives_core.models.handle import Handle
 from objectives_core.models.layout import split_by_budget
 from objectives_core.training.batches import Split, micro_batch, sequences_by_row
@@ -127,7 +127,7 @@ class Engine:
                 loss = weighted(loss, weights[part.index.cpu()].to(self.device))
             share = tally.add(loss)
             if not share.isfinite():
-                raise TrainingError(_not_finite(loss, part))
+                raise NotFiniteError(_not_finite(loss, part))
             yield share
 
     def _call(self, hook: str, given: dict[str, Any], batch: Schema) -> Any:

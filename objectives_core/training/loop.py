@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from objectives_core.errors import TrainingError, UsageError, name_rows
+from objectives_core.errors import NotFiniteError, TrainingError, UsageError, name_rows
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
@@ -44,12 +44,12 @@ def run_steps(
             metrics |= optimizer.update(step)
         except TrainingError as error:
             rows = name_rows(sorted(batch.index.tolist()))
+            advice = " Check those rows, or lower --learning-rate."
             raise TrainingError(
-                f"Stopped before step {step}, whose batch is {rows}. {error} "
-                "Check those rows, or lower --learning-rate."
+                f"Stopped before step {step}, whose batch is {rows}. {error}"
+                + (advice if isinstance(error, NotFiniteError) else "")
             ) from error
-        if step == 1:
-            check_state(engine.state)
+        check_state(engine.state)
         metrics = {"step": step, "epoch": epoch, **metrics, "seconds": time.perf_counter() - start}
 
         if step % eval_every == 0 or step == steps:

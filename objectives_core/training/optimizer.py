@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from objectives_core.errors import TrainingError
+from objectives_core.errors import NotFiniteError
 from objectives_core.models.sources import is_peft_model
 from objectives_core.settings import TrainSettings
 
@@ -38,7 +38,7 @@ class Optimizer:
         """Apply the accumulated gradient, and clear it."""
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         if not norm.isfinite():
-            raise TrainingError("The gradient is not finite.")
+            raise NotFiniteError("The gradient is not finite.")
         if self._settings.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, self._settings.max_grad_norm, norm)
         for group in self._adamw.param_groups:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from objectives_core.contract.rewards import RewardFunction, Rewards, reward_nam
 from objectives_core.contract.sums import term_labels
 from objectives_core.contract.tokens import Tokens, sequences_of
 from objectives_core.data.table import TokenTable
-from objectives_core.errors import TrainingError, UsageError, located, name_rows, one_line
+from objectives_core.errors import TrainingError, UsageError, described_error, name_rows
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,9 @@ def _checked(reward: Reward, arguments: dict[str, list[Any]], rows: list[int]) -
         arguments = {name: values for name, values in arguments.items() if name in accepted}
     what = f"The reward {reward.label}"
     try:
-        values = [None if x is None else float(x) for x in reward.function(**arguments)]
+        values = [None if x is None else float(x) for x in reward.function(**deepcopy(arguments))]
     except Exception as error:
-        reason = f"{type(error).__name__}: {one_line(error)}{located(error)}"
+        reason = described_error(error)
         where = name_rows(sorted(set(rows)))
         raise TrainingError(f"{what} failed on {where}, with {reason}.") from error
     if len(values) != len(rows):

@@ -46,6 +46,7 @@ def load_state(folder: Path, device: torch.device) -> dict[str, Any]:
 
 def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     """A number, text or None as it is; anything else as `{its kind: its contents}`."""
+    value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value) is dict:
