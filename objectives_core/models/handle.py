@@ -1,4 +1,4 @@
-"""The `Model` that plugins are handed: it checks requests, splits them and remembers passes."""
+"""The `Model` that plugins are handed: it splits requests by the budget, and remembers passes."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -22,12 +22,11 @@ from objectives_core.contract.tokens import (
 )
 from objectives_core.errors import UsageError
 from objectives_core.models import sampling
-from objectives_core.models.abilities import cache_problem, pattern_problem
+from objectives_core.models.abilities import cache_problem
+from objectives_core.models.gate import Gate
 from objectives_core.models.layout import split_by_budget
 from objectives_core.models.mapping import Argument, map_chunks
 from objectives_core.models.runner import Located, Runner, Unverified
-from objectives_core.models.scorer import Scorer
-from objectives_core.models.sources import learned_positions
 
 # A key-value cache is this many times smaller than what a pass keeps for backward.
 _SAMPLING_BUDGETS = 16
@@ -52,7 +51,7 @@ class Handle(Model):
         # Both by whether there is a graph; results also by temperature.
         self._results: dict[tuple[float, bool], dict[TokenSequence, Tensor]] = {}
         self._passes: dict[bool, dict[Hashable, Located]] = {False: {}, True: {}}
-        self._handed_out = False
+        self._gate, self._handed_out = Gate(runner, role), False
 
     @property
     def module(self) -> Any:  # type: ignore[override]
@@ -73,7 +72,7 @@ class Handle(Model):
         return self.runner.autocast() if isinstance(self.runner, Unverified) else nullcontext()
 
     def _logprobs(self, fields: tuple[Tokens, ...], temperature: float) -> tuple[Tensor, ...]:
-        self._check("logprobs", fields, temperature)
+        self._gate.check("logprobs", fields, temperature)
         known = self._results.setdefault((temperature, self._with_grad), {})
         with torch.set_grad_enabled(self._with_grad):
             for sequences in self._groups(fields, but=known):
@@ -81,7 +80,7 @@ class Handle(Model):
         return tuple(spread(field, self._in_order(field, known)) for field in fields)
 
     def _scores(self, fields: tuple[Tokens, ...]) -> tuple[Tensor, ...]:
-        self._check("scores", fields)
+        self._gate.check("scores", fields)
         known = self._results.setdefault((1.0, self._with_grad), {})
         with torch.set_grad_enabled(self._with_grad):
             for sequences in self._groups(fields, but=known):
@@ -113,7 +112,7 @@ class Handle(Model):
     def sample(
         self, prompts: Tokens, /, *, max_new_tokens: int, temperature: float = 1.0
     ) -> Tokens:
-        self._check_verb("sample", (prompts,))
+        self._gate.check_verb("sample", (prompts,))
         if max_new_tokens < 1 or not 0 <= temperature < math.inf:
             raise UsageError("sample needs max_new_tokens from 1 and a temperature from 0.")
         prompts.followed_by([[]] * len(prompts))  # It refuses lists and patterns.
@@ -170,7 +169,7 @@ class Handle(Model):
     ) -> Callable[[list[TokenSequence]], Argument]:
         """How to get one argument of a mapped function for some of the field's sequences."""
         if isinstance(other, Handle):
-            other._check("map_logits", (field,), temperature)
+            other._gate.check("map_logits", (field,), temperature)
             return partial(other._logits_of, temperature=temperature)
         if not isinstance(other, Tensor) or other.shape[: field.mask.ndim] != field.mask.shape:
             raise UsageError(
@@ -217,48 +216,3 @@ class Handle(Model):
         if problem := cache_problem(self.runner):
             self._shared.warn(f"The {self._role} samples slowly, with no cache, as {problem}.")
         return problem is None
-
-    @cached_property
-    def _pattern_problem(self) -> str | None:
-        return pattern_problem(self.runner)
-
-    def _check_verb(self, verb: str, fields: tuple[Tokens, ...]) -> None:
-        if not fields or not all(isinstance(field, Tokens) for field in fields):
-            raise UsageError(f"{verb} takes token fields of the batch, such as `batch.chosen`.")
-        if isinstance(self.runner, Unverified):
-            raise UsageError(
-                f"The {self._role} has no `{verb}`, as the objective chose its class. "
-                f"Run it through `{self._role}.module`."
-            )
-        if verb == "scores" and not isinstance(self.runner, Scorer):
-            raise UsageError(f"scores needs `{self._role}.use_score_head()` in `setup`.")
-        if verb != "scores" and isinstance(self.runner, Scorer):
-            raise UsageError(
-                f"The {self._role} has a score head in place of its language head, so it has no "
-                f"`{verb}`. One model cannot serve both."
-            )
-
-    def _check(self, verb: str, fields: tuple[Tokens, ...], temperature: float = 1.0) -> None:
-        self._check_verb(verb, fields)
-        if not (math.isfinite(temperature) and temperature > 0):
-            raise UsageError(f"{verb} needs a temperature above 0, not {temperature}.")
-        sequences = [s for field in fields for s in sequences_of(field) if len(s.scored)]
-        if not all(sequence.can_run for sequence in sequences):
-            raise UsageError(
-                f"{verb} got a field whose first token is scored, as a Prompt's is, but nothing "
-                "comes before it to predict it. In `prepare`, build Tokens that leave it out."
-            )
-        if any(sequence.wiring for sequence in sequences) and (
-            problem := "it has a score head" if verb == "scores" else self._pattern_problem
-        ):
-            raise UsageError(
-                f"The {self._role} ({self.runner.module.config.model_type}) cannot follow this "
-                f"objective's attention pattern, as {problem}. Use a model of attention layers."
-            )
-        ends = (s.wiring.positions.max() + 1 if s.wiring else len(s.ids) for s in sequences)
-        longest, limit = max(ends, default=0), learned_positions(self.runner.module.config)
-        if limit and longest > limit:
-            raise UsageError(
-                f"The objective built a sequence of {longest} tokens, but the {self._role} takes "
-                f"{limit}. Lower --max-length."
-            )

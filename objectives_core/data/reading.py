@@ -1,0 +1,113 @@
+"""From the rows of a source to records, with an account of what happened to each."""
+
+import json
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from objectives_core.contract.schema import (
+    WEIGHT,
+    DataField,
+    Kind,
+    Schema,
+    SkipRow,
+    data_fields,
+    transformed,
+    weight_field,
+)
+from objectives_core.data.columns import ColumnMap
+from objectives_core.data.encoder import Encoder
+from objectives_core.data.messages import text_or_conversation
+from objectives_core.data.pretokenised import Ids, unpack
+from objectives_core.data.records import make_record, number
+from objectives_core.data.report import Report
+from objectives_core.data.sources import Rows
+from objectives_core.errors import UsageError
+
+AS_GIVEN = "as given"  # No field can have this name.
+_WEIGHT = DataField(WEIGHT, Kind.NUMBER, (), 1.0)
+
+
+class RowReader:
+    def __init__(
+        self, schema: type[Schema], tokenizer: Any, report: Report, keep_rows: bool
+    ) -> None:
+        """With `keep_rows`, a record also has the row's prompt and columns, as JSON."""
+        self._schema, self._tokenizer, self.report = schema, tokenizer, report
+        self._fields, self._keep_rows = data_fields(schema), keep_rows
+        self.weights = array("f")
+        """By `index`, dropped rows included."""
+
+    def records(
+        self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
+    ) -> Iterator[dict[str, Any]]:
+        # `--column weight=` switches the column off.
+        weighs = weight_field(self._schema) is None and renames.get(WEIGHT) != ""
+        fields = (*self._fields, _WEIGHT) if weighs else self._fields
+        renames = {k: column for k, column in renames.items() if (k, column) != (WEIGHT, "")}
+        columns, report = ColumnMap(fields, renames), self.report
+        for place, (original, line) in enumerate(rows.items):
+            try:
+                if not isinstance(original, Mapping):
+                    raise ValueError(f"a row must be an object of columns, not {original!r:.60}")
+                unpacked = unpack(self._transformed(columns.rename(original)), fields, encoder)
+                columns.mark_used(unpacked.columns_read)
+                for row in unpacked.rows:
+                    index, values = report.rows_read, columns.read(row, original)
+                    report.rows_read += 1
+                    remark = partial(report.add, index=index)
+                    for each in unpacked.remarks:
+                        remark(each)
+                    self.weights.append(_weight(values[WEIGHT]) if weighs else 1)
+                    record = make_record(
+                        self._fields, values, row, encoder, report.max_length, remark
+                    )
+                    if record is not None:
+                        yield record | {"index": index} | self._kept(row, values)
+            except SkipRow as skip:
+                report.skipped[str(skip).rstrip(".")].append(report.rows_read)
+                report.rows_read += 1
+                self.weights.append(1)
+            except ValueError as error:
+                on_line = f" (line {line})" if line not in (None, place + 1) else ""
+                reason = str(error).rstrip(".")
+                raise UsageError(f"{rows.name}, row {place + 1}{on_line}: {reason}.") from error
+        if report.rows_read:
+            columns.check_renames(rows.name)
+        if not (self._has_transform() or self._keep_rows):
+            report.unused_columns = columns.unused()
+
+    def _kept(self, row: Mapping[str, Any], values: dict[str, Any]) -> dict[str, str]:
+        if not self._keep_rows:
+            return {}
+        name = next((field.name for field in self._fields if field.kind is Kind.PROMPT), "")
+        given = values.get(name)
+        prompt = text_or_conversation(given, name) if isinstance(given, str | list) else None
+        columns = {key: value for key, value in row.items() if not isinstance(value, Ids)}
+        return {AS_GIVEN: json.dumps([prompt, columns], default=str)}
+
+    def _has_transform(self) -> bool:
+        return any("from_row" in vars(cls) for cls in self._schema.__mro__ if cls is not Schema)
+
+    def _transformed(self, row: dict[str, Any]) -> dict[str, Any]:
+        where = f"{self._schema.__name__}.from_row"
+        found = ", ".join(row)
+        try:
+            result = transformed(self._schema, row, self._tokenizer)
+        except KeyError as error:
+            raise ValueError(f"{where} needs the column {error}. Found: {found}") from error
+        if not isinstance(result, Mapping):
+            raise ValueError(f"{where} must return the row, not {result!r:.60}")
+        return dict(result)
+
+
+def _weight(value: Any) -> float:
+    with suppress(ValueError):
+        if (weight := number(value, WEIGHT)) >= 0:
+            return weight
+    raise ValueError(
+        f"'{WEIGHT}' scales the row's loss, so it must be a number from 0, not {value!r:.60}. "
+        f"If the column means something else, pass --column {WEIGHT}="
+    )
