@@ -20,9 +20,28 @@ class NotFiniteError(TrainingError):
     """A loss or a gradient is NaN or infinite."""
 
 
+class RewardError(TrainingError):
+    """A reward raised, or gave something other than one number per completion."""
+
+
+# What other trainers call some hyperparameters.
+_NAMES_HERE = {
+    **dict.fromkeys(["ppo_epochs", "num_ppo_epochs", "num_iterations"], "passes"),
+    **dict.fromkeys(["max_completion_length", "response_length"], "max_new_tokens"),
+}
+
+
+def name_here(wrong: str) -> str:
+    """A sentence with the hyperparameter that another trainer knows as `wrong`, or nothing."""
+    name = _NAMES_HERE.get(wrong.lstrip("-").replace("-", "_").rpartition(".")[2])
+    return f"Here that is the hyperparameter `{name}`: --set {name}=N." if name else ""
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The nearest known name, then all of them."""
     choices = sorted(known)
+    if (hint := name_here(wrong)) and {"passes", "max_new_tokens", "set"} & set(choices):
+        return hint
     if not choices:
         return "There are none."
     nearest = difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.5)

@@ -32,7 +32,9 @@ def _as_mapping(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    with_tokenizer = isinstance(value, tuple) and any(hasattr(x, "get_vocab") for x in value)
+    several = isinstance(value, list | tuple) and not with_tokenizer
+    items = value if several else [] if value is None else [value]
     return [_as_text(item) for item in items]
 
 
@@ -114,7 +116,9 @@ class EvalSettings(DataSettings):
     teacher: Source = Field(None, description="The model in the role `teacher`.")
     role: Assignments = Field({}, description="A model for any other role: ROLE=MODEL.")
     reward: Several = Field(
-        [], description="A reward function: its name or FILE.py:FUNCTION, perhaps after `0.5*`."
+        [],
+        description="A reward: NAME[:ARGUMENT], FILE.py:FUNCTION or MODEL[:LABEL], perhaps after "
+        "a weight such as `0.5*`.",
     )
     batch_size: int = Field(8, ge=1, description="Rows per batch, however they are split.")
     token_budget: int | None = Field(
@@ -128,6 +132,11 @@ class EvalSettings(DataSettings):
     )
     precision: Precision = "auto"
     device: Device = "auto"
+    parallel: Literal["auto", "ddp", "fsdp"] = Field(
+        "auto",
+        description="With several processes, `ddp` gives each the whole model and `fsdp` shards "
+        "its layers. `auto` is `ddp`, unless accelerate was told to use FSDP.",
+    )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds row order, LoRA and objectives.")
     quiet: bool = Field(False, description="Print warnings only.")
 
@@ -140,11 +149,12 @@ class TrainSettings(EvalSettings):
     )
     steps: int | None = Field(None, ge=1, le=10**8, description="Optimizer updates to make.")
     epochs: float | None = Field(
-        None, gt=0, le=10**4, description="Passes over the data. Default: 1."
+        None, gt=0, le=10**4, description="Times through the data. Default: 1."
     )
     shuffle: bool = Field(True, description="Draw rows in a new random order each epoch.")
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="`sgd` has no momentum.")
     learning_rate: float | None = Field(
-        None, ge=0, description="AdamW's peak rate. Default: 1e-4 with LoRA, else 1e-5."
+        None, ge=0, description="The peak rate. Default: 1e-4 with LoRA, else 1e-5."
     )
     schedule: Literal["linear", "cosine", "constant"] = Field(
         "linear", description="How the rate falls after the warm-up."
@@ -152,7 +162,7 @@ class TrainSettings(EvalSettings):
     warmup_steps: int | None = Field(
         None, ge=0, description="Steps over which the rate rises. Default: a tenth of the run."
     )
-    weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, on matrices only.")
+    weight_decay: float = Field(0.0, ge=0, description="Weight decay, on matrices only.")
     max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this; 0 is off.")
     lora: bool = Field(False, description="Train a LoRA adapter on every linear layer.")
     lora_r: int = Field(16, ge=1, description="The adapter's rank.")
@@ -166,6 +176,14 @@ class TrainSettings(EvalSettings):
     )
     eval_every: int | None = Field(
         None, ge=1, description="Steps between evaluations. Default: each epoch, and at the end."
+    )
+    save_every: int | None = Field(
+        None, ge=1, description="Steps between checkpoints. Default: every 15 minutes."
+    )
+    keep_checkpoints: int = Field(3, ge=1, description="How many of the newest to keep.")
+    resume: bool = Field(False, description="Go on from the newest checkpoint in --output.")
+    log_completions: int = Field(
+        8, ge=0, description="How many rewarded completions of each batch to write down."
     )
     callback: Several = Field(
         [], description="A callback to run after each step: a name or a file."

@@ -1,8 +1,10 @@
 import json
+import os
 import shutil
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
 from objectives_core import registry
@@ -10,6 +12,8 @@ from tiny import PAIRS, make_model, make_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers already fill the cores.
 
 
 @pytest.fixture(scope="session")

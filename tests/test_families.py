@@ -14,7 +14,7 @@ from support import assert_close, assert_matches, start
 from tiny import COMPLETIONS, PAIRS, make_model, nudged
 
 WINDOW = {"sliding_window": 4}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 CHUNKS = EXPERTS | {
     "attention_chunk_size": 20,
     "intermediate_size_mlp": 48,

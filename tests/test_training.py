@@ -209,9 +209,9 @@ def test_models_that_do_not_fit_the_data_are_refused(train, tokenizer, tmp_path)
         train(reference=other)
 
 
-def test_several_processes_are_refused(train, monkeypatch):
+def test_several_processes_need_a_launcher(train, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(oc.UsageError, match="Several processes"):
+    with pytest.raises(oc.UsageError, match="several processes, but RANK is not set"):
         train()
 
 

@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from objectives_core import registry
-from objectives_core.contract.objective import STATE, roles
+from objectives_core.contract.objective import PARAMETERS, STATE, roles
 from objectives_core.contract.schema import data_fields
 from objectives_core.errors import printable
 
@@ -41,7 +41,9 @@ def facts(name: str) -> dict[str, Any]:
     cls = entry.value
     return _summary(entry) | {
         "description": inspect.cleandoc(cls.__doc__ or ""),
-        "models": [role for role in roles(cls.model_construct()) if role != STATE],
+        "models": [
+            role for role in roles(cls.model_construct()) if role not in (STATE, PARAMETERS)
+        ],
         "fields": {
             field.name: {
                 "holds": field.kind.value,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from objectives_core.cli.options import flags_of, given
-from objectives_core.errors import TrainingError, UsageError, printable
+from objectives_core.errors import TrainingError, UsageError, name_here, printable
 from objectives_core.settings import (
     DataSettings,
     EvalSettings,
@@ -24,6 +24,10 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if hint := name_here(error.option_name):
+                raise click.UsageError(f"There is no flag {error.option_name}. {hint}") from None
+            raise
         except (UsageError, TrainingError) as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
             sys.exit(2 if isinstance(error, UsageError) else 1)

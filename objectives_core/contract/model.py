@@ -1,10 +1,10 @@
 """The model that a plugin is handed for each role."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-from torch import Tensor, nn
+from torch import Tensor, isin, nn
 
 from objectives_core.contract.tokens import Tokens
 
@@ -16,13 +16,21 @@ class Model(ABC):
     """The transformers or peft model itself, for what the verbs do not cover."""
 
     tokenizer: Any
-    """The transformers tokenizer that made the batch's tokens."""
+    """The one that made the batch's tokens, or with `Setup.use_own_tokenizer` the model's."""
 
     max_length: int
     """The run's --max-length. A sequence that a plugin builds should stay within it."""
 
     stop_ids: frozenset[int]
     """The tokens that end a reply."""
+
+    updates: int
+    """How many optimizer steps will move this model on the current batch: 0 in evaluation."""
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of `hidden_states`."""
+        raise NotImplementedError
 
     @overload
     def logprobs(self, field: Tokens, /, *, temperature: float = 1.0) -> Tensor: ...
@@ -57,7 +65,7 @@ class Model(ABC):
         function: Callable[..., Tensor],
         field: Tokens,
         /,
-        *others: "Model | Tensor",
+        *others: "Model | tuple[Model, Tokens] | Tensor",
         temperature: float = 1.0,
     ) -> Tensor:
         """Apply `function` to the logits that predict each scored token, a chunk at a time.
@@ -65,18 +73,40 @@ class Model(ABC):
         It gets float32 `[chunk, vocabulary]`, then one argument for each of `others`: another
         model's logits, or the same tokens' part of a `[rows, tokens, ...]` tensor. It treats each
         token alone and returns `[chunk, ...]`. The result is `[rows, tokens, ...]`, 0 past a
-        row's end. Logits of different widths are cut to the narrowest.
+        row's end. Logits over one vocabulary are cut to the narrowest.
+
+        `(model, other_field)` reads that model on a field of its own, with the same `lengths`.
         """
         raise NotImplementedError
 
+    def hidden_states(self, field: Tokens, /) -> Tensor:
+        """What the head is given to predict each scored token: `[rows, tokens, hidden_size]`."""
+        raise NotImplementedError
+
+    def prompts(self, index: Tensor, /) -> Tokens:
+        """These rows' prompts in this model's own tokens. Needs `Setup.use_own_tokenizer`."""
+        raise NotImplementedError
+
     def sample(
-        self, prompts: Tokens, /, *, max_new_tokens: int, temperature: float = 1.0
+        self,
+        prompts: Tokens,
+        /,
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        mixed_with: "Mapping[Model, float] | None" = None,
     ) -> Tokens:
         """One completion per row, as a field that scores it. Temperature 0 is greedy.
 
         A completion ends with its stop token, or without one at `max_new_tokens` or `max_length`.
+        `mixed_with` gives other models a share in a weighted mean of logits; this one has the rest.
         """
         raise NotImplementedError
+
+    def truncated(self, field: Tokens, /) -> Tensor:
+        """bool `[rows]`: the scored tokens hold no stop token."""
+        stops = field.ids.new_tensor(sorted(self.stop_ids))
+        return ~(isin(field.ids, stops) & field.mask).any(-1)
 
     @abstractmethod
     def _logprobs(self, fields: tuple[Tokens, ...], temperature: float) -> tuple[Tensor, ...]: ...

@@ -2,10 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
+from torch import nn
 
 from objectives_core.contract.loss import Loss
 from objectives_core.contract.model import Model
@@ -16,7 +17,7 @@ from objectives_core.errors import UsageError
 POLICY = "policy"
 REFERENCE = "reference"
 # Asked for like models, but given by the engine.
-STATE, REWARDS = "state", "rewards"
+STATE, REWARDS, PARAMETERS = SERVICES = "state", "rewards", "parameters"
 
 
 class Objective(BaseModel):
@@ -24,8 +25,8 @@ class Objective(BaseModel):
 
     `setup`, `prepare` and `loss` ask for models by parameter name: `policy` is the one being
     trained, `reference` is by default the policy as it started, and any other is frozen and named
-    by the user. `state` is a dict that lasts for the run, and `rewards` the reward functions.
-    Objectives add and scale: `first + 0.2 * second`.
+    by the user. `state` is a dict that lasts for the run, `rewards` the run's rewards, and
+    `parameters` what `build_parameters` made. Objectives add and scale: `first + 0.2 * second`.
     """
 
     model_config = ConfigDict(
@@ -43,6 +44,18 @@ class Objective(BaseModel):
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
         """Say what the models need, before they load. Each parameter is a role's `Setup`."""
+
+    def unused_roles(self) -> Collection[str]:
+        """Models that these hyperparameters have no use for. Hooks get None in their place."""
+        return ()
+
+    def steps_per_batch(self) -> int:
+        """How many optimizer updates to make on each batch that `prepare` returns."""
+        return 1
+
+    def build_parameters(self, policy: Model) -> nn.Module | None:
+        """Weights of the objective's own, to be trained and saved beside the policy's."""
+        return None
 
     def prepare(self, batch: Any, *args: Any, **kwargs: Any) -> Schema:
         """See the whole batch once, without gradients, and return the batch that `loss` sees."""
@@ -76,12 +89,22 @@ class Objective(BaseModel):
     __rmul__ = __mul__
 
     def _roles(self, hook: str) -> list[str]:
-        parameters = list(inspect.signature(_method(self, hook)).parameters.values())
-        models = parameters if hook == "setup" else parameters[1:]
-        return [p.name for p in models if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        unused = method(self, "unused_roles")()
+        return [p.name for p in _asked(self, hook) if p.name not in unused]
+
+    def _needs_rewards(self) -> bool:
+        asked = (p for hook in ("prepare", "loss") for p in _asked(self, hook))
+        required = {p.name for p in asked if p.default is p.empty}
+        return REWARDS in required and REWARDS in roles(self)
 
 
-def _method(objective: Objective, hook: str) -> Any:
+def _asked(objective: Objective, hook: str) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(method(objective, hook)).parameters.values())
+    models = parameters if hook == "setup" else parameters[1:]
+    return [p for p in models if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def method(objective: Objective, hook: str) -> Any:
     # From the class, as a hyperparameter may have a hook's name.
     return inspect.getattr_static(type(objective), hook).__get__(objective, type(objective))
 
@@ -105,10 +128,23 @@ def roles(objective: Objective) -> list[str]:
     return list(dict.fromkeys([POLICY, *asked]))
 
 
+def needs_rewards(objective: Objective) -> bool:
+    """False also where `rewards` has the default None."""
+    return objective._needs_rewards()
+
+
+def steps_per_batch(objective: Objective) -> int:
+    count = method(objective, "steps_per_batch")()
+    if type(count) is not int or count < 1:
+        raise UsageError(f"{objective.name}: `steps_per_batch` must return a whole number from 1.")
+    return count
+
+
 def call(objective: Objective, hook: str, models: Mapping[str, Any], *batch: Schema) -> Any:
     """Call a hook with the models that it asks for."""
-    asked = {role: models[role] for role in roles_of(objective, hook)}
-    return _method(objective, hook)(*batch, **asked)
+    absent = dict.fromkeys(parameter.name for parameter in _asked(objective, hook))
+    given = {role: models.get(role) for role in roles_of(objective, hook)}
+    return method(objective, hook)(*batch, **absent | given)
 
 
 def check_objective(candidate: object) -> type[Objective]:
@@ -128,14 +164,15 @@ def check_objective(candidate: object) -> type[Objective]:
     data_fields(schema)
     if candidate.loss is Objective.loss:
         raise UsageError(f"{title} needs a method `loss(self, batch, policy)`.")
-    for method in (candidate.loss, candidate.prepare, candidate.setup):
-        parameters = inspect.signature(method).parameters.values()
-        if len(parameters) < 2 and method is not candidate.setup:
-            raise UsageError(f"{title}.{method.__name__} must take `self`, then the batch.")
+    for hook in (candidate.loss, candidate.prepare, candidate.setup):
+        parameters = inspect.signature(hook).parameters.values()
+        if len(parameters) < 2 and hook is not candidate.setup:
+            raise UsageError(f"{title}.{hook.__name__} must take `self`, then the batch.")
         for parameter in parameters:
-            if parameter.default is not parameter.empty:
+            optional = parameter.name == REWARDS and parameter.default is None
+            if parameter.default is not parameter.empty and not optional:
                 raise UsageError(
-                    f"{title}.{method.__name__} gives `{parameter.name}` a default, but each "
+                    f"{title}.{hook.__name__} gives `{parameter.name}` a default, but each "
                     "parameter after the batch is a model. Make it a field of the class."
                 )
     return candidate

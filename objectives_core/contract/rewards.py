@@ -12,7 +12,7 @@ RewardFunction = Callable[..., Sequence[float | None]]
 
 
 class Rewards(ABC):
-    """The run's `--reward` functions. `prepare` asks for them with a parameter `rewards`."""
+    """The run's reward functions and models. `prepare` asks for them as `rewards`."""
 
     @abstractmethod
     def __call__(self, completions: Tokens, index: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Needs:
     tokens: dict[str, str] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
     other_tokenizer_advice: str = ""
+    own_tokenizer: bool = False
 
 
 class Setup:
@@ -48,6 +49,10 @@ class Setup:
     def freeze(self, *names: str) -> None:
         """Neither train nor adapt the submodules with these names, at any depth."""
         self._needs.frozen += names
+
+    def use_own_tokenizer(self) -> None:
+        """This frozen model reads its own token ids. The objective builds its fields."""
+        self._needs.own_tokenizer = True
 
     def advise_on_other_tokenizer(self, advice: str) -> None:
         """A sentence for the error that this model's tokenizer is not the policy's."""

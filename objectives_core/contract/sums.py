@@ -6,11 +6,20 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Annotated, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from objectives_core.contract.loss import Loss, as_term, checked, metric_names, weighted
 from objectives_core.contract.model import Model
-from objectives_core.contract.objective import STATE, Objective, call, roles_of
+from objectives_core.contract.objective import (
+    PARAMETERS,
+    STATE,
+    Objective,
+    call,
+    method,
+    needs_rewards,
+    roles_of,
+    steps_per_batch,
+)
 from objectives_core.contract.schema import (
     SCORED_KINDS,
     DataField,
@@ -36,6 +45,9 @@ class Combination(Objective):
         if not all(math.isfinite(weight) for weight, _ in flat):
             raise UsageError("The weights of a sum of objectives must be finite.")
         _merged(tuple(type(term) for _, term in flat))
+        if len({steps_per_batch(term) for _, term in flat} - {1}) > 1:
+            raise UsageError("The terms of a sum must agree on how many passes a batch gets.")
+        _holder(len(flat))  # A saved batch finds its class among those that exist.
         return cls(terms=tuple(flat))
 
     @property
@@ -48,6 +60,17 @@ class Combination(Objective):
 
     def _roles(self, hook: str) -> list[str]:
         return list(dict.fromkeys(r for _, term in self.terms for r in roles_of(term, hook)))
+
+    def _needs_rewards(self) -> bool:
+        return any(needs_rewards(term) for _, term in self.terms)
+
+    def steps_per_batch(self) -> int:
+        return max(steps_per_batch(term) for _, term in self.terms)
+
+    def build_parameters(self, policy: Model) -> nn.Module | None:
+        built = (method(term, "build_parameters")(policy) for _, term in self.terms)
+        own = {str(place): each for place, each in enumerate(built) if each is not None}
+        return nn.ModuleDict(own) if own else None
 
     def setup(self, **models: Any) -> None:
         for _, term in self.terms:
@@ -99,7 +122,9 @@ class Combination(Objective):
         return term.generate(prompts, policy, **options)
 
     def _for_term(self, place: int, given: dict[str, Any]) -> dict[str, Any]:
-        """Each term has a state of its own."""
+        """Each term has a state and parameters of its own."""
+        if isinstance(every := given.get(PARAMETERS), nn.ModuleDict):
+            given = given | {PARAMETERS: dict(every.items()).get(str(place))}
         if not isinstance(given.get(STATE), dict):
             return given
         label = term_labels([term.name for _, term in self.terms])[place]

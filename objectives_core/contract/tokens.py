@@ -201,6 +201,15 @@ def part_of(field: Tokens, name: str, rows: Sequence[int], device: torch.device)
     return _blank()._set(tuple(field._rows[row] for row in rows), field._shape, device, count)
 
 
+def with_shape(rows: Rows, shape: tuple[int, ...], device: torch.device) -> Tokens:
+    return _blank()._set(rows, shape, device, None)
+
+
+def shape_of(field: Tokens) -> tuple[int, ...]:
+    """Of one row."""
+    return field._shape
+
+
 def widened(field: Tokens, extra: int) -> Tokens:
     """The same field with more padding on each axis."""
     return _blank()._set(field._rows, tuple(n + extra for n in field._shape), field._device, None)

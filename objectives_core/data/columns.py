@@ -1,6 +1,6 @@
 """Decide which column of a row fills which field of the schema."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from objectives_core.contract.schema import SCORED_KINDS, DataField, Kind
@@ -14,8 +14,11 @@ ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completi
 class ColumnMap:
     """Maps row after row, and remembers what it read for the report."""
 
-    def __init__(self, fields: tuple[DataField, ...], renames: Mapping[str, str]) -> None:
-        names = {name for field in fields for name in (field.name, *field.aliases)}
+    def __init__(
+        self, fields: tuple[DataField, ...], renames: Mapping[str, str], others: Iterable[str] = ()
+    ) -> None:
+        """`others` are further names that --column may give to a column."""
+        names = {name for field in fields for name in (field.name, *field.aliases)} | set(others)
         for name in renames:
             if name not in (*names, *CHAT_COLUMNS, *ID_COLUMNS):
                 raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")

@@ -92,6 +92,13 @@ class Encoder:
             return Encoded(sequence, whole)
         return Encoded(sequence, whole[: spans[0].start], spans[0].turn)
 
+    def whole(self, conversation: Conversation) -> list[int]:
+        """The ids that `chat` gives for a conversation that ends with its reply."""
+        ids = self._encode(self._template.whole(conversation))
+        if self._framed and self._end is not None and ids[: len(self._lead)] != self._lead:
+            return [*self._lead, *ids, self._end]
+        return ids
+
     def _token_at(self, whole: str, offset: int, ids: Sequence[int]) -> int:
         if offset == len(whole):
             return len(ids)

@@ -118,6 +118,11 @@ def _text(content: Any, where: str) -> str:
     raise ValueError(f"the content of {where} must be text, not {content!r:.60}")
 
 
+def as_plain_text(conversation: Conversation) -> str:
+    """As a prompt for a model with no chat template."""
+    return "".join(f"{calls_as_text(message)['content']}\n\n" for message in conversation)
+
+
 def calls_as_text(message: Message) -> Message:
     """For a chat template that would drop them: a message's calls as JSON in its content."""
     calls = [_dump(call["function"]) for call in message.get("tool_calls", ())]

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,9 +19,8 @@ from objectives_core.contract.schema import (
 )
 from objectives_core.data.columns import ColumnMap
 from objectives_core.data.encoder import Encoder
-from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.pretokenised import Ids, unpack
-from objectives_core.data.records import make_record, number
+from objectives_core.data.records import PROMPT_AS_GIVEN, make_record, number
 from objectives_core.data.report import Report
 from objectives_core.data.sources import Rows
 from objectives_core.errors import UsageError
@@ -37,17 +36,18 @@ class RowReader:
         """With `keep_rows`, a record also has the row's prompt and columns, as JSON."""
         self._schema, self._tokenizer, self.report = schema, tokenizer, report
         self._fields, self._keep_rows = data_fields(schema), keep_rows
+        self.kept_columns: dict[str, None] = {}
         self.weights = array("f")
         """By `index`, dropped rows included."""
 
     def records(
-        self, rows: Rows, encoder: Encoder, renames: Mapping[str, str]
+        self, rows: Rows, encoder: Encoder, renames: Mapping[str, str], other_fields: Iterable[str]
     ) -> Iterator[dict[str, Any]]:
         # `--column weight=` switches the column off.
         weighs = weight_field(self._schema) is None and renames.get(WEIGHT) != ""
         fields = (*self._fields, _WEIGHT) if weighs else self._fields
         renames = {k: column for k, column in renames.items() if (k, column) != (WEIGHT, "")}
-        columns, report = ColumnMap(fields, renames), self.report
+        columns, report = ColumnMap(fields, renames, other_fields), self.report
         for place, (original, line) in enumerate(rows.items):
             try:
                 if not isinstance(original, Mapping):
@@ -65,7 +65,9 @@ class RowReader:
                         self._fields, values, row, encoder, report.max_length, remark
                     )
                     if record is not None:
-                        yield record | {"index": index} | self._kept(row, values)
+                        prompt = record.pop(PROMPT_AS_GIVEN, None)
+                        moved = {k: original[k] for k in renames.values() if k in original}
+                        yield record | {"index": index} | self._kept(prompt, moved | dict(row))
             except SkipRow as skip:
                 report.skipped[str(skip).rstrip(".")].append(report.rows_read)
                 report.rows_read += 1
@@ -79,13 +81,11 @@ class RowReader:
         if not (self._has_transform() or self._keep_rows):
             report.unused_columns = columns.unused()
 
-    def _kept(self, row: Mapping[str, Any], values: dict[str, Any]) -> dict[str, str]:
+    def _kept(self, prompt: Any, row: Mapping[str, Any]) -> dict[str, str]:
         if not self._keep_rows:
             return {}
-        name = next((field.name for field in self._fields if field.kind is Kind.PROMPT), "")
-        given = values.get(name)
-        prompt = text_or_conversation(given, name) if isinstance(given, str | list) else None
         columns = {key: value for key, value in row.items() if not isinstance(value, Ids)}
+        self.kept_columns |= dict.fromkeys(columns)
         return {AS_GIVEN: json.dumps([prompt, columns], default=str)}
 
     def _has_transform(self) -> bool:

@@ -11,9 +11,11 @@ from objectives_core.contract.schema import DataField, Kind
 from objectives_core.data.encoder import Encoder
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.pretokenised import Ids
-from objectives_core.data.replies import Reply, encode_row, join_ids
+from objectives_core.data.replies import Reply, encode_row, join_ids, prompt_as_given
 from objectives_core.data.report import Remark
 
+# No field can have this name.
+PROMPT_AS_GIVEN = "prompt as given"
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -53,6 +55,7 @@ def make_record(
             for f, item in replies
         ]
         prompt_tokens, whole = encode_row(encoder, opening, texts, row, remark)
+        record[PROMPT_AS_GIVEN] = prompt_as_given(opening, texts, row)
     if not all(len(sequence.scored) for sequence in whole or [prompt_tokens]):
         remark(Remark.NOTHING_TO_SCORE)
         return None

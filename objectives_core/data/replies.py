@@ -58,6 +58,17 @@ def encode_row(
     return _with_context(encoder, sequences, len(replies) == 1 and not prompt, remark)
 
 
+def prompt_as_given(
+    prompt: str | Conversation | None, replies: list[Reply], row: Mapping[str, Any]
+) -> str | Conversation | None:
+    """Of a conversation, every message before the first scored one."""
+    if not isinstance(prompt, list) and all(isinstance(r.content, str) for r in replies):
+        return prompt
+    (whole, *_), first = _conversations(prompt, replies)
+    scored = (turn for turn in range(first, len(whole)) if whole[turn]["role"] == "assistant")
+    return _system_turn(row.get("system"), whole) + whole[: next(scored, len(whole))]
+
+
 def join_ids(
     encoder: Encoder, prompt: Ids | None, replies: list[Ids], remark: Callable[[Remark], None]
 ) -> tuple[TokenSequence, list[TokenSequence]]:

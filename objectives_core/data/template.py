@@ -72,6 +72,10 @@ class Template:
                 remark(Remark.NO_STOP)
         return whole, spans
 
+    def whole(self, conversation: Conversation) -> str:
+        """The text alone, which needs no turn to be located."""
+        return self._render(*self._fitted(conversation, ChatOptions(), lambda _: None))
+
     def _fitted(
         self, conversation: Conversation, options: ChatOptions, remark: Callable[[Remark], None]
     ) -> tuple[Conversation, ChatOptions]:

@@ -6,7 +6,7 @@ window or chunking, with no table of model names.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from math import inf
 from typing import Any
 
@@ -140,14 +140,27 @@ AttentionInterface.register(_IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(_IMPLEMENTATION, _mask_rule)
 
 
+def attention_configs(module: nn.Module) -> list[Any]:
+    """Every config that chooses the attention of some part of the model."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    return list({id(c): c for c in configs if hasattr(c, "_attn_implementation_internal")}.values())
+
+
+def segment_attention(configs: Sequence[Any]) -> AbstractContextManager[None]:
+    return using_attention(configs, [_IMPLEMENTATION] * len(configs))
+
+
 @contextmanager
-def segment_attention(configs: Sequence[Any]) -> Iterator[None]:
+def using_attention(configs: Sequence[Any], implementations: Sequence[Any]) -> Iterator[None]:
     """Switch a model's attention for one pass only, so that every other use finds it unchanged."""
+
+    def switch(to: Sequence[Any]) -> None:
+        for config, implementation in zip(configs, to, strict=True):
+            config._attn_implementation_internal = implementation
+
     before = [config._attn_implementation_internal for config in configs]
-    for config in configs:
-        config._attn_implementation_internal = _IMPLEMENTATION
+    switch(implementations)
     try:
         yield
     finally:
-        for config, implementation in zip(configs, before, strict=True):
-            config._attn_implementation_internal = implementation
+        switch(before)

@@ -22,6 +22,9 @@ class Gate:
     def check_verb(self, verb: str, fields: tuple[Tokens, ...]) -> None:
         if not fields or not all(isinstance(field, Tokens) for field in fields):
             raise UsageError(f"{verb} takes token fields of the batch, such as `batch.chosen`.")
+        self.check_kind(verb)
+
+    def check_kind(self, verb: str) -> None:
         if isinstance(self._runner, Unverified):
             raise UsageError(
                 f"The {self._role} has no `{verb}`, as the objective chose its class. "

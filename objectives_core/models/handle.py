@@ -1,17 +1,14 @@
 """The `Model` that plugins are handed: it splits requests by the budget, and remembers passes."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from objectives_core.contract.model import Model
-from objectives_core.contract.randomness import new_stream
 from objectives_core.contract.tokens import (
     Tokens,
     TokenSequence,
@@ -21,37 +18,38 @@ from objectives_core.contract.tokens import (
     to_run,
 )
 from objectives_core.errors import UsageError
-from objectives_core.models import sampling
-from objectives_core.models.abilities import cache_problem
 from objectives_core.models.gate import Gate
-from objectives_core.models.layout import split_by_budget
+from objectives_core.models.layout import split_among
 from objectives_core.models.mapping import Argument, map_chunks
 from objectives_core.models.runner import Located, Runner, Unverified
+from objectives_core.models.sampler import Sampler
+from objectives_core.models.shared import Shared, Vocabulary
 
-# A key-value cache is this many times smaller than what a pass keeps for backward.
-_SAMPLING_BUDGETS = 16
-
-
-@dataclass(frozen=True)
-class Shared:
-    """What the models of a run have in common."""
-
-    tokenizer: Any
-    max_length: int
-    stop_ids: frozenset[int]
-    vocabulary: int
-    warn: Callable[[str], None]
+Results = dict[TokenSequence, Tensor]
 
 
 class Handle(Model):
-    def __init__(self, runner: Runner, role: str, shared: Shared, *, trained: bool) -> None:
-        self.runner, self.tokenizer = runner, shared.tokenizer
-        self.max_length, self.stop_ids = shared.max_length, shared.stop_ids
-        self._role, self._shared, self._trained = role, shared, trained
+    def __init__(
+        self, runner: Runner, role: str, vocabulary: Vocabulary, shared: Shared, *, trained: bool
+    ) -> None:
+        self.runner, self.tokenizer = runner, vocabulary.tokenizer
+        self.max_length, self.stop_ids = vocabulary.max_length, vocabulary.stop_ids
+        self._role, self._trained = role, trained
+        self._vocabulary, self._shared = vocabulary, shared
         # Both by whether there is a graph; results also by temperature.
-        self._results: dict[tuple[float, bool], dict[TokenSequence, Tensor]] = {}
+        self._results: dict[tuple[float, bool], Results] = {}
         self._passes: dict[bool, dict[Hashable, Located]] = {False: {}, True: {}}
         self._gate, self._handed_out = Gate(runner, role), False
+        self._sampler = Sampler(runner, role, vocabulary, shared)
+
+    @property
+    def updates(self) -> int:  # type: ignore[override]
+        return self._shared.updates if self._trained else 0
+
+    @property
+    def hidden_size(self) -> int:
+        self._gate.check_kind("hidden_states")
+        return int(self.runner.module.get_output_embeddings().in_features)
 
     @property
     def module(self) -> Any:  # type: ignore[override]
@@ -74,17 +72,20 @@ class Handle(Model):
     def _logprobs(self, fields: tuple[Tokens, ...], temperature: float) -> tuple[Tensor, ...]:
         self._gate.check("logprobs", fields, temperature)
         known = self._results.setdefault((temperature, self._with_grad), {})
+
+        def run(sequences: list[TokenSequence]) -> list[Tensor]:
+            found = self.runner.logprobs(self._locate(sequences), temperature)
+            return [found[sequence] for sequence in sequences]
+
         with torch.set_grad_enabled(self._with_grad):
-            for sequences in self._groups(fields, but=known):
-                known.update(self.runner.logprobs(self._locate(sequences), temperature))
+            known.update(self._computed(run, fields, but=known))
         return tuple(spread(field, self._in_order(field, known)) for field in fields)
 
     def _scores(self, fields: tuple[Tokens, ...]) -> tuple[Tensor, ...]:
         self._gate.check("scores", fields)
         known = self._results.setdefault((1.0, self._with_grad), {})
         with torch.set_grad_enabled(self._with_grad):
-            for sequences in self._groups(fields, but=known):
-                known.update(zip(sequences, self.runner(sequences), strict=True))
+            known.update(self._computed(self.runner, fields, but=known))
         found = [(field.lengths > 0, self._in_order(field, known)) for field in fields]
         return tuple(v.new_zeros(has.shape).index_put((has.to(v.device),), v) for has, v in found)
 
@@ -93,7 +94,7 @@ class Handle(Model):
         function: Callable[..., Tensor],
         field: Tokens,
         /,
-        *others: Model | Tensor,
+        *others: Model | tuple[Model, Tokens] | Tensor,
         temperature: float = 1.0,
     ) -> Tensor:
         sources = [self._source(other, field, temperature) for other in (self, *others)]
@@ -101,50 +102,84 @@ class Handle(Model):
             # The function alone knows the result's trailing axes.
             nothing = map_chunks(function, [source([]) for source in sources])
             return spread(field, nothing)
-        found: dict[TokenSequence, Tensor] = {}
-        for sequences in self._groups((field,), but={}):
+
+        def run(sequences: list[TokenSequence]) -> Sequence[Tensor]:
             # This model last: frozen ones should not run beside a trained one's activations.
             arguments = [source(sequences) for source in reversed(sources)][::-1]
-            values = map_chunks(function, arguments).split([len(s.scored) for s in sequences])
-            found.update(zip(sequences, values, strict=True))
-        return spread(field, self._in_order(field, found))
+            return _by_sequence(map_chunks(function, arguments), sequences)
+
+        return spread(field, self._in_order(field, self._computed(run, (field,), but={})))
+
+    def hidden_states(self, field: Tokens, /) -> Tensor:
+        self._gate.check("hidden_states", (field,))
+        if not field.lengths.any():
+            return spread(field, self._nothing(self.hidden_size))
+        locate = (
+            self._locate if self.runner.plan.squash else self.runner.stopping_at_the_head().locate
+        )
+
+        def run(sequences: list[TokenSequence]) -> Sequence[Tensor]:
+            return _by_sequence(self._states(sequences, locate(sequences)).float(), sequences)
+
+        with torch.set_grad_enabled(self._with_grad):
+            return spread(field, self._in_order(field, self._computed(run, (field,), but={})))
 
     def sample(
-        self, prompts: Tokens, /, *, max_new_tokens: int, temperature: float = 1.0
+        self,
+        prompts: Tokens,
+        /,
+        *,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        mixed_with: Mapping[Model, float] | None = None,
     ) -> Tokens:
-        self._gate.check_verb("sample", (prompts,))
-        if max_new_tokens < 1 or not 0 <= temperature < math.inf:
-            raise UsageError("sample needs max_new_tokens from 1 and a temperature from 0.")
-        prompts.followed_by([[]] * len(prompts))  # It refuses lists and patterns.
-        requests = [self._request(each.ids, max_new_tokens) for each in sequences_of(prompts)]
-        longest = max(len(r.prompt) for r in requests) + max(r.most for r in requests)
-        cached = longest < (self.runner.plan.alone_from or math.inf) and self._cache_works
-        decoder = partial(sampling.Cached if cached else sampling.Rereading, self.runner)
-        rules = sampling.Rules(temperature, self.stop_ids, self._shared.vocabulary)
-        budget = _SAMPLING_BUDGETS * self.runner.limits.token_budget
-        completions: dict[int, list[int]] = {}
-        with torch.no_grad():
-            for group in sampling.decoded_together(requests, budget, self.max_length):
-                drawn = sampling.sample(decoder, [requests[row] for row in group], rules)
-                completions.update(zip(group, drawn, strict=True))
-        return prompts.followed_by([completions[row] for row in range(len(prompts))])
+        others = dict(mixed_with or {})
+        mixture = []
+        for model, share in [(self, 1 - sum(others.values())), *others.items()]:
+            if not isinstance(model, Handle) or model._vocabulary is not self._vocabulary:
+                raise UsageError("mixed_with takes the run's models that share this tokenizer.")
+            model._gate.check_verb("sample", (prompts,))
+            mixture.append((model._sampler, share))
+        return self._sampler.sample(prompts, max_new_tokens, temperature, mixture)
+
+    def prompts(self, index: Tensor, /) -> Tokens:
+        if self._shared.encode_prompts is None:
+            raise UsageError(f"prompts needs `{self._role}.use_own_tokenizer()` in `setup`.")
+        ids = self._shared.encode_prompts(self.tokenizer, index.tolist())
+        return Tokens(ids, [[True] * len(each) for each in ids], device=self.runner.device)
 
     @property
     def _with_grad(self) -> bool:
         return self._trained and torch.is_grad_enabled()
 
-    def _groups(
-        self, fields: Sequence[Tokens], but: dict[TokenSequence, Tensor]
-    ) -> Iterator[list[TokenSequence]]:
-        """A micro-batch already fits the budget; the whole batch in `prepare` does not."""
+    def _computed(
+        self,
+        run: Callable[[list[TokenSequence]], Sequence[Tensor]],
+        fields: Sequence[Tokens],
+        but: Results,
+    ) -> Results:
+        """A micro-batch already fits the budget. The whole batch is split, also among ranks."""
         rows: list[list[TokenSequence]] = [[] for _ in range(max(map(len, fields)))]
         for field in fields:
             for row, sequences in zip(rows, rows_of(field), strict=False):
                 row += [s for s in sequences if len(s.scored) and s not in but]
-        rows = [row for row in rows if row]
+        rows, ranks = [row for row in rows if row], self._shared.ranks
+        together = self._shared.whole_batch and ranks.count > 1 and not torch.is_grad_enabled()
         budget, layout = self.runner.limits.token_budget, self.runner.plan.layout
-        for group in split_by_budget([to_run(row) for row in rows], layout, budget):
-            yield list(dict.fromkeys(sequence for row in group for sequence in rows[row]))
+        shares = [
+            [list(dict.fromkeys(s for row in group for s in rows[row])) for group in share]
+            for share in split_among(
+                ranks.count if together else 1, [*map(to_run, rows)], layout, budget
+            )
+        ]
+        if together:
+            mine = shares[ranks.index]
+            parts = ranks.each(lambda: [x.to("cpu", copy=True) for g in mine for x in run(g)])
+            values = [value.to(self.runner.device) for part in parts for value in part]
+        else:
+            values = [value for group in shares[0] for value in run(group)]
+        in_order = (sequence for share in shares for group in share for sequence in group)
+        return dict(zip(in_order, values, strict=True))
 
     def _locate(self, sequences: list[TokenSequence]) -> dict[TokenSequence, Located]:
         """Each sequence's states, from a remembered pass where one covers it."""
@@ -170,49 +205,55 @@ class Handle(Model):
         """How to get one argument of a mapped function for some of the field's sequences."""
         if isinstance(other, Handle):
             other._gate.check("map_logits", (field,), temperature)
+            if other._vocabulary is not self._vocabulary:
+                raise UsageError(
+                    f"The {other._role} has other token ids. Give map_logits the pair "
+                    f"`({other._role}, field)`, with a field in its own."
+                )
             return partial(other._logits_of, temperature=temperature)
-        if not isinstance(other, Tensor) or other.shape[: field.mask.ndim] != field.mask.shape:
-            raise UsageError(
-                "After the field, map_logits takes models, and tensors whose shape starts with "
-                f"the field's, {list(field.mask.shape)}."
-            )
         every = sequences_of(field)
         if len(set(every)) < len(every):
-            raise UsageError("map_logits takes no tensors for a field that repeats a row.")
+            raise UsageError("map_logits takes no tensors or pairs for a field that repeats a row.")
+        if isinstance(other, tuple) and len(other) == 2 and isinstance(other[0], Handle):
+            model, theirs = other
+            model._gate.check("map_logits", (theirs,), temperature)
+            if not theirs.lengths.cpu().equal(field.lengths.cpu()):
+                raise UsageError("The fields given to map_logits must have the same `lengths`.")
+            beside = dict(zip(every, sequences_of(theirs), strict=True))
+            return lambda sequences: model._logits_of([beside[s] for s in sequences], temperature)
+        if not isinstance(other, Tensor) or other.shape[: field.mask.ndim] != field.mask.shape:
+            raise UsageError(
+                "After the field, map_logits takes models, pairs of a model and a field, and "
+                f"tensors whose shape starts with the field's, {list(field.mask.shape)}."
+            )
         flat = other.to(self.runner.device)[field.mask.to(self.runner.device)]
-        parts = dict(zip(every, flat.split([len(s.scored) for s in every]), strict=True))
+        parts = dict(zip(every, _by_sequence(flat, every), strict=True))
         return lambda sequences: Argument(torch.cat([flat[:0], *(parts[s] for s in sequences)]))
 
     def _logits_of(self, sequences: list[TokenSequence], temperature: float) -> Argument:
         if not sequences:
             width = self.runner.module.config.get_text_config().vocab_size
-            none = torch.zeros(0, width, device=self.runner.device, requires_grad=self._with_grad)
-            return Argument(none, lambda logits: logits)
+            return Argument(self._nothing(width), lambda logits: logits, self._vocabulary)
         with torch.set_grad_enabled(self._with_grad):
-            states = [
-                at.states.index_select(0, self.runner.tensor(at.path[sequence.sources]))
-                for sequence, at in self._locate(sequences).items()
-            ]
-            return Argument(torch.cat(states), self.runner.head(temperature))
+            states = self._states(sequences, self._locate(sequences))
+            return Argument(states, self.runner.head(temperature), self._vocabulary)
 
-    def _in_order(self, field: Tokens, known: dict[TokenSequence, Tensor]) -> Tensor:
+    def _states(
+        self, sequences: list[TokenSequence], located: dict[TokenSequence, Located]
+    ) -> Tensor:
+        """Those that predict the scored tokens, in order."""
+        places = (self.runner.tensor(located[s].path[s.sources]) for s in sequences)
+        pairs = zip(sequences, places, strict=True)
+        return torch.cat([located[each].states.index_select(0, at) for each, at in pairs])
+
+    def _in_order(self, field: Tokens, known: Results) -> Tensor:
         parts = [known[sequence] for sequence in sequences_of(field) if len(sequence.scored)]
-        # This keeps a field with nothing scored differentiable, like any other.
-        nothing = torch.zeros(0, device=self.runner.device, requires_grad=self._with_grad)
-        return torch.cat(parts or [nothing])
+        return torch.cat(parts or [self._nothing()])
 
-    def _request(self, prompt: Any, max_new_tokens: int) -> sampling.Request:
-        if not 0 < len(prompt) < self.max_length:
-            raise UsageError(
-                f"A prompt to sample from has {len(prompt)} tokens; it needs at least 1, and "
-                f"fewer than --max-length {self.max_length}."
-            )
-        generator = new_stream(self._role.encode() + prompt.tobytes(), self.runner.device)
-        most = min(max_new_tokens, self.max_length - len(prompt))
-        return sampling.Request(prompt, most, generator)
+    def _nothing(self, *shape: int) -> Tensor:
+        """It keeps a field with nothing scored differentiable, like any other."""
+        return torch.zeros(0, *shape, device=self.runner.device, requires_grad=self._with_grad)
 
-    @cached_property
-    def _cache_works(self) -> bool:
-        if problem := cache_problem(self.runner):
-            self._shared.warn(f"The {self._role} samples slowly, with no cache, as {problem}.")
-        return problem is None
+
+def _by_sequence(values: Tensor, sequences: list[TokenSequence]) -> Sequence[Tensor]:
+    return values.split_with_sizes([len(sequence.scored) for sequence in sequences])

@@ -24,8 +24,6 @@ _ACTIVATION_BYTES = 100
 
 
 def choose_device(wanted: str) -> torch.device:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("Several processes are not supported yet. Start a single one.")
     if wanted == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda: torch finds no CUDA device. Use --device cpu.")
     device = PartialState().device if wanted != "cpu" and torch.cuda.is_available() else None
@@ -63,14 +61,14 @@ def _time_product(rows: int, width: int, dtype: torch.dtype, device: torch.devic
     return min(times)
 
 
-def default_token_budget(device: torch.device, policy: Any) -> int:
+def default_token_budget(device: torch.device, policy: Any, shards: int = 1) -> int:
     """On a GPU: what fits in half of the memory that weights and optimizer leave."""
     if device.type != "cuda":
         return _CPU_TOKEN_BUDGET
     config = policy.config.get_text_config()
     per_token = _ACTIVATION_BYTES * config.hidden_size * config.num_hidden_layers
     # A gradient and AdamW's two moments, in float32.
-    to_come = 12 * sum(p.numel() for p in policy.parameters() if p.requires_grad)
+    to_come = 12 * sum(p.numel() for p in policy.parameters() if p.requires_grad) // shards
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached - to_come
     return int(min(16384, max(512, free // 2 // per_token // 512 * 512)))

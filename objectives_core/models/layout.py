@@ -104,22 +104,74 @@ def split_by_budget(
     rows: Sequence[Sequence[TokenSequence]], layout: Layout, budget: int
 ) -> list[list[int]]:
     """Row numbers in groups that fit the budget. A row is never split; a larger one runs alone."""
+    return split_among(1, rows, layout, budget)[0]
+
+
+def split_among(
+    ranks: int, rows: Sequence[Sequence[TokenSequence]], layout: Layout, budget: int
+) -> list[list[list[int]]]:
+    """As `split_by_budget`, for each rank, so that all get about as many tokens."""
+    sizes = [tokens_run(row, layout) for row in rows]
+    if layout is Layout.TREE:
+        bundles = _bundles(rows, sizes, min(budget, -(-sum(sizes) // ranks)))
+    else:
+        bundles = [_Bundle([row], size) for row, size in enumerate(sizes)]
+    shares = deal([bundle.tokens for bundle in bundles], ranks)
+    return [_packed([bundles[n] for n in share], rows, layout, budget) for share in shares]
+
+
+def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
+    """Item numbers for each hand: the costliest first, to the hand with least so far."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        hand = loads.index(min(loads))
+        dealt[hand].append(item)
+        loads[hand] += costs[item]
+    return dealt
+
+
+@dataclass
+class _Bundle:
+    """Rows that run in one pass."""
+
+    rows: list[int]
+    tokens: int
+
+
+def _bundles(rows: Sequence[Sequence[TokenSequence]], sizes: list[int], most: int) -> list[_Bundle]:
+    """Rows with one prompt, such as a group of rollouts, stay together so that it runs once."""
+    bundles: list[_Bundle] = []
+    open_for: dict[bytes, _Bundle] = {}
+    for number, (row, size) in enumerate(zip(rows, sizes, strict=True)):
+        prompt = row[0].ids[: row[0].scored[0] if not row[0].wiring else 0] if row else np.empty(0)
+        bundle = open_for.get(prompt.tobytes()) if len(prompt) > 1 else None
+        if bundle is not None and bundle.tokens + size - len(prompt) <= most:
+            bundle.rows.append(number)
+            bundle.tokens += size - len(prompt)
+        else:
+            open_for[prompt.tobytes()] = _Bundle([number], size)
+            bundles.append(open_for[prompt.tobytes()])
+    return bundles
+
+
+def _packed(
+    bundles: list[_Bundle], rows: Sequence[Sequence[TokenSequence]], layout: Layout, budget: int
+) -> list[list[int]]:
+    """First fit, largest first. A padded group is therefore as wide as its first row."""
+
+    def width(bundle: _Bundle) -> int:
+        return max((len(sequence.ids) for sequence in rows[bundle.rows[0]]), default=0)
+
     padded = layout is Layout.PLAIN
-    sizes = [
-        max((len(s.ids) for s in row), default=0) if padded else tokens_run(row, layout)
-        for row in rows
-    ]
-    groups: list[list[int]] = []
-    loads: list[int] = []
-    # First fit, largest first. A padded group is therefore as wide as its first row.
-    for row in sorted(range(len(rows)), key=lambda row: -sizes[row]):
-        for number, group in enumerate(groups):
-            cost = len(rows[row]) * sizes[group[0]] if padded else sizes[row]
-            if loads[number] + cost <= budget:
-                group.append(row)
-                loads[number] += cost
+    groups: list[_Bundle] = []
+    for bundle in sorted(bundles, key=lambda each: -(width(each) if padded else each.tokens)):
+        for group in groups:
+            cost = len(rows[bundle.rows[0]]) * width(group) if padded else bundle.tokens
+            if group.tokens + cost <= budget:
+                group.rows += bundle.rows
+                group.tokens += cost
                 break
         else:
-            groups.append([row])
-            loads.append(len(rows[row]) * sizes[row] if padded else sizes[row])
-    return [sorted(group) for group in groups]
+            groups.append(bundle)
+    return [sorted(group.rows) for group in groups]

@@ -45,6 +45,25 @@ def load(
     return module.to(device=device, dtype=torch.float32).eval()
 
 
+def load_classifier(source: ModelSource, device: torch.device) -> Any:
+    """A trained sequence classifier, frozen, with its head and pad token as they are."""
+
+    def refuse(_: str) -> None:
+        raise ValueError("its head has no trained weights")
+
+    try:
+        if source.loaded is not None:
+            module = frozen_view(source.loaded)
+        elif source.adapter_base is not None:
+            module = _read(source, refuse)
+        else:
+            module, missing = _from_pretrained(AutoModelForSequenceClassification, source.name)
+            _refuse_missing(missing)
+    except Exception as error:
+        raise UsageError(f"{source.label} did not load: {one_line(error)}.") from error
+    return module.requires_grad_(False).to(device=device, dtype=torch.float32).eval()
+
+
 def _check_supported(module: Any, source: ModelSource) -> None:
     if getattr(module, "is_quantized", False):
         raise UsageError(f"{source.label} is quantised, which is not supported yet.")

@@ -20,16 +20,20 @@ class Argument:
     values: Tensor
     """`[tokens, ...]`: a model's states, or the plugin's own values."""
     head: Callable[[Tensor], Tensor] | None = None
+    vocabulary: object = None
+    """Logits over the same one are cut to the same width."""
 
 
 def map_chunks(function: Callable[..., Tensor], arguments: Sequence[Argument]) -> Tensor:
     """`[tokens, ...]`: `function` of each argument's logits or values."""
     with torch.no_grad():
-        width = min(a.head(a.values[:0]).shape[1] for a in arguments if a.head)
+        full = [(id(a.vocabulary), a.head(a.values[:0]).shape[1]) for a in arguments if a.head]
+    widths = {key: min(n for other, n in full if other == key) for key, _ in full}
+    width = max(widths.values())
 
     def run(*parts: Tensor) -> Tensor:
         given = (
-            part if a.head is None else _first_columns(a.head(part), width)
+            part if a.head is None else _first_columns(a.head(part), widths[id(a.vocabulary)])
             for a, part in zip(arguments, parts, strict=True)
         )
         result = function(*given)

@@ -1,8 +1,8 @@
 """The root module: sequences in, the states before the head and what the head makes of them out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from objectives_core.contract.tokens import Ints, TokenSequence
-from objectives_core.models.attention import NotSupported, SegmentIndex, segment_attention
+from objectives_core.models.attention import (
+    NotSupported,
+    SegmentIndex,
+    attention_configs,
+    segment_attention,
+)
 from objectives_core.models.checkpointing import (
     Setting,
     checkpointable_layers,
@@ -56,9 +61,8 @@ class Runner(nn.Module):
         super().__init__()
         self.module, self.plan, self.limits = module, plan, limits
         self._layers = checkpointable_layers(module)
-        configs = (getattr(part, "config", None) for part in module.modules())
-        switchable = {id(c): c for c in configs if hasattr(c, "_attn_implementation_internal")}
-        self._segment_attention = partial(segment_attention, list(switchable.values()))
+        self._router_losses: list[Tensor] | None = None
+        self._segment_attention = partial(segment_attention, attention_configs(module))
 
     @property
     def device(self) -> torch.device:
@@ -112,6 +116,19 @@ class Runner(nn.Module):
         squash = self.plan.squash.tempered(temperature)
         product = partial(nn.functional.linear, weight=weight, bias=bias)
         return lambda states: squash.apply(product(states.to(dtype)).float())
+
+    @contextmanager
+    def collecting_router_losses(self) -> Iterator[list[Tensor]]:
+        """Each pass of a mixture of experts adds its balancing loss, times its coefficient."""
+        self._router_losses = []
+        try:
+            yield self._router_losses
+        finally:
+            self._router_losses = None
+
+    def stopping_at_the_head(self) -> "Runner":
+        """One whose states are the head's input, where this one's are logits."""
+        return Runner(self.module, replace(self.plan, squash=Squash()), self.limits)
 
     def autocast(self) -> AbstractContextManager[Any]:
         low = self.limits.dtype != torch.float32
@@ -185,7 +202,7 @@ class Runner(nn.Module):
 
     def _before_head(self, inputs: dict[str, Any]) -> list[Tensor]:
         if self.plan.squash is None:
-            return [self.module(**inputs, use_cache=False).logits]
+            return [self._call(inputs).logits]
         given: list[Tensor] = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -193,12 +210,27 @@ class Runner(nn.Module):
             return arguments[0][:, :0].detach()
 
         with self.module.get_output_embeddings().register_forward_pre_hook(intercept):
-            self.module(**inputs, use_cache=False)
+            self._call(inputs)
         return given
+
+    def _call(self, inputs: dict[str, Any]) -> Any:
+        coefficient = router_coefficient(self.module.config)
+        if self._router_losses is None or not coefficient:
+            return self.module(**inputs, use_cache=False)
+        output = self.module(**inputs, use_cache=False, output_router_logits=True)
+        if isinstance(loss := getattr(output, "aux_loss", None), Tensor):
+            self._router_losses.append(coefficient * loss.float())
+        return output
 
 
 class Unverified(Runner):
     """A model of a class that the objective chose. The objective runs it, so no verb applies."""
+
+
+def router_coefficient(config: Any) -> float:
+    config = config.get_text_config()
+    switchable = hasattr(config, "output_router_logits")
+    return float(getattr(config, "router_aux_loss_coef", 0) or 0) if switchable else 0.0
 
 
 def padded(sequences: Sequence[TokenSequence]) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """Sampling from a model's own distribution. Its generation config has no say in it."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -93,12 +93,36 @@ class Rereading:
         return self.start([np.append(self._sequences[row], token) for row, token in pairs])
 
 
+class Mixture:
+    """A weighted mean of logits, which is the geometric mixture of the distributions."""
+
+    def __init__(self, parts: Sequence[tuple[Decoder, float]]) -> None:
+        self._decoders, self._weights = zip(*parts, strict=True)
+
+    def start(self, prompts: Sequence[Ints]) -> Tensor:
+        return self._mixed([decoder.start(prompts) for decoder in self._decoders])
+
+    def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
+        return self._mixed([decoder.extend(rows, tokens) for decoder in self._decoders])
+
+    def _mixed(self, logits: list[Tensor]) -> Tensor:
+        width = min(each.shape[1] for each in logits)
+        pairs = zip(self._weights, logits, strict=True)
+        first, *rest = (weight * each[:, :width] for weight, each in pairs)
+        mixed: Tensor = sum(rest, first)
+        return mixed
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Ints
     most: int
     """New tokens, at least 1."""
     generator: torch.Generator
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + self.most
 
 
 @dataclass(frozen=True)
@@ -110,22 +134,27 @@ class Rules:
 
 
 def decoded_together(requests: Sequence[Request], budget: int, width: int) -> list[list[int]]:
-    """Request numbers in groups whose padded cache stays within `budget` tokens and `width`."""
-    groups: list[list[int]] = []
+    """Request numbers in groups whose padded cache stays within `budget` tokens and `width`.
+
+    Those with one prompt stay together, unless they alone are over the budget.
+    """
+    alike: dict[bytes, list[int]] = {}
     for number in sorted(range(len(requests)), key=lambda number: -len(requests[number].prompt)):
-        group = [*groups[-1], number] if groups else [number]
-        grows_to = len(requests[group[0]].prompt) + max(requests[each].most for each in group)
-        if groups and grows_to <= width and len(group) * grows_to <= budget:
-            groups[-1] = group
-        else:
-            groups.append([number])
+        alike.setdefault(requests[number].prompt.tobytes(), []).append(number)
+    groups: list[list[int]] = []
+    for numbers in alike.values():
+        fit = max(1, budget // requests[numbers[0]].tokens)
+        for part in (numbers[start : start + fit] for start in range(0, len(numbers), fit)):
+            group = [*groups[-1], *part] if groups else part
+            grows_to = len(requests[group[0]].prompt) + max(requests[n].most for n in group)
+            if groups and grows_to <= width and len(group) * grows_to <= budget:
+                groups[-1] = group
+            else:
+                groups.append(part)
     return groups
 
 
-def sample(
-    new_decoder: Callable[[], Decoder], requests: Sequence[Request], rules: Rules
-) -> list[list[int]]:
-    decoder = new_decoder()
+def sample(decoder: Decoder, requests: Sequence[Request], rules: Rules) -> list[list[int]]:
     completions: list[list[int]] = [[] for _ in requests]
     active = list(range(len(requests)))
     logits = decoder.start([request.prompt for request in requests])

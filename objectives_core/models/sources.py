@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class ModelSource:
     adapter_task: str | None = None
     holds_its_base: bool = False
     """The adapter's folder has the weights that it sits on, too."""
+    tokenizer: Any = None
+    """If the caller gave one with the model."""
 
     @property
     def label(self) -> str:
@@ -60,6 +62,8 @@ def base_of(module: Any) -> Any:
 
 
 def find_model(source: Any, flag: str, needs: Needs) -> ModelSource:
+    if isinstance(source, tuple) and len(source) == 2 and hasattr(source[1], "get_vocab"):
+        return replace(find_model(source[0], flag, needs), tokenizer=source[1])
     if isinstance(source, nn.Module) and hasattr(source, "get_output_embeddings"):
         name = str(getattr(source, "name_or_path", ""))
         task = getattr(getattr(source, "active_peft_config", None), "task_type", None)
@@ -123,12 +127,23 @@ def _check_kind(model: ModelSource, flag: str) -> None:
 
 def own_tokenizer(model: ModelSource) -> Any:
     """The tokenizer saved with a model or its base, or None."""
+    if model.tokenizer is not None:
+        return model.tokenizer
     for name in filter(None, (model.name, model.adapter_base)):
         try:
             return _load_tokenizer(name, "--model")
         except UsageError:
             continue
     return None
+
+
+def required_tokenizer(model: ModelSource, flag: str) -> Any:
+    if (tokenizer := own_tokenizer(model)) is None:
+        raise UsageError(
+            f"{flag}: found no tokenizer for {model.label}. Save one in its folder, or in Python "
+            "pass the pair (model, tokenizer)."
+        )
+    return tokenizer
 
 
 def find_tokenizer(model: ModelSource, tokenizer: Any, chat_template: str | None) -> Any:

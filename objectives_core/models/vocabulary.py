@@ -1,7 +1,7 @@
 """The special tokens of a run: those that an objective needs, and those that end a reply."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from objectives_core.contract.setup import Needs
@@ -30,6 +30,16 @@ def _spare_pad(tokenizer: Any, ends: frozenset[int]) -> str:
         if token is not None and tokenizer.convert_tokens_to_ids(token) not in ends:
             return str(token)
     return next((t for t in unused if tokenizer.convert_tokens_to_ids(t) not in ends), "<|pad|>")
+
+
+def decode_reply(
+    tokenizer: Any, prompt: Sequence[int], reply: Sequence[int], **options: Any
+) -> str:
+    """Decoded after its prompt, as some tokenizers drop the space at the start of a text."""
+    before, whole = (tokenizer.decode(ids, **options) for ids in (prompt, [*prompt, *reply]))
+    if whole.startswith(before):
+        return str(whole[len(before) :])
+    return str(tokenizer.decode(reply, **options))
 
 
 def stop_ids(*holders: Any) -> frozenset[int]:

@@ -1,6 +1,7 @@
-"""Add and merge LoRA, and make frozen copies."""
+"""Add and merge LoRA, and freeze, copy and recognise weights."""
 
 import copy
+import hashlib
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError, one_line
-from objectives_core.models.sources import base_of
+from objectives_core.models.sources import base_of, is_peft_model
 
 
 def mark_own_base(module: Any) -> None:
@@ -51,9 +52,23 @@ def merged(module: Any) -> Any:
     return module.merge_and_unload().requires_grad_(True)
 
 
+def fingerprint(module: Any) -> str:
+    """A digest of a sample of every weight, but for an adapter that is being trained."""
+    digest, adapted = hashlib.blake2b(digest_size=16), is_peft_model(module)
+    for parameter in module.parameters():
+        if not (adapted and parameter.requires_grad):
+            values = parameter.detach().flatten()
+            digest.update(values[:: len(values) // 4093 + 1].cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _is_frozen(name: str, needs: Needs) -> bool:
+    return not set(needs.frozen).isdisjoint(name.split("."))
+
+
 def freeze(module: Any, needs: Needs) -> None:
     for name, parameter in module.named_parameters():
-        if set(needs.frozen) & set(name.split(".")):
+        if _is_frozen(name, needs):
             parameter.requires_grad_(False)
 
 
@@ -64,7 +79,7 @@ def with_lora(module: Any, rank: int, alpha: int, needs: Needs) -> Any:
         for name, part in module.named_modules()
         if _only_looks_linear(part)
         or any(f"{name}.".startswith(f"{part}.") for part in head)
-        or set(needs.frozen) & set(name.split("."))
+        or _is_frozen(name, needs)
     ]
     if any(hasattr(part, "A_log") for part in module.modules()):
         # A state-space mixer reads these weights directly, which would bypass an adapter.

@@ -12,10 +12,10 @@ from objectives_core.errors import UsageError, explain, suggest
 from objectives_core.registry.files import FILE
 from objectives_core.registry.lookup import find
 
-_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _TERM = re.compile(
-    rf"\s*(?P<sign>[+-])\s*(?:(?P<before>{_NUMBER})\s*\*\s*)?"
-    rf"(?P<name>[^\s+*]+)(?:\s*\*\s*(?P<after>{_NUMBER}))?"
+    rf"\s*(?P<sign>[+-])\s*(?:(?P<before>{NUMBER})\s*\*\s*)?"
+    rf"(?P<name>[^\s+*]+)(?:\s*\*\s*(?P<after>{NUMBER}))?"
 )
 
 

@@ -54,9 +54,14 @@ class Rig:
         given = schema.example_rows() if data is None else data
         self.made_its_rows = given is None
         models = {role: tiny_model(each, n) for n, (role, each) in enumerate(needs.items())}
+        others = {
+            role: (model, tiny_tokenizer(merging=True)) if needs[role].own_tokenizer else model
+            for role, model in models.items()
+            if role not in (POLICY, REFERENCE)
+        }
         settings = TrainSettings.of(
             model=models[POLICY],
-            role={role: model for role, model in models.items() if role not in (POLICY, REFERENCE)},
+            role=others,
             reward=[tiny_reward] if REWARDS in roles(objective) else [],
             tokenizer=tiny_tokenizer(),
             # It also bounds how long an objective samples.
@@ -75,7 +80,7 @@ class Rig:
             raise UsageError(f"The checks compare rows, so they need {_FEWEST_ROWS} usable ones.")
         self._engine = assemble(self._inputs, settings, _CPU, self._display)
         self.models = {role: each.runner.module for role, each in self._engine.models.items()}
-        self.parameters = [p for p in self.models[POLICY].parameters() if p.requires_grad]
+        self.parameters = list(self._engine.trained().values())
 
     def read(self, data: Any) -> TokenTable:
         return self._inputs.read(data, self._display)
@@ -115,7 +120,8 @@ class Rig:
         prepared: bool = False,
     ) -> Outcome:
         engine, table = engine or self.engine(), table or self.table
-        self.models[POLICY].zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
         metrics = engine.accumulate(batch or self.batch(table), step, table, prepared=prepared)
         parts = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters)
         return Outcome(metrics, torch.cat([part.flatten() for part in parts]))

@@ -34,9 +34,11 @@ _REPLIES = [" red", " Paris, in France", "4", " No.", " No. Not ever, no.", " Pa
 _NUMBERS = [0.5, 1.0, 2.0, 0.25, 1.5, 3.0, 0.75]
 
 
-def tiny_tokenizer() -> Any:
-    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+def tiny_tokenizer(merging: bool = False) -> Any:
+    """With `merging` it has other ids, and some tokens of two bytes."""
+    merges = [("a", "r"), ("N", "o"), ("r", "e"), ("i", "n")] if merging else []
+    symbols = ["<s>", "</s>", *map("".join, merges), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
@@ -46,7 +48,10 @@ def tiny_tokenizer() -> Any:
 def tiny_model(needs: Needs, seed: int) -> Any:
     with seeded(seed, torch.device("cpu")):
         if needs.model_class is None:
-            return LlamaForCausalLM(LlamaConfig(**_SIZES))
+            model = LlamaForCausalLM(LlamaConfig(**_SIZES))
+            # Bytes outside ASCII. Samples then end soon, and at different lengths.
+            model.generation_config.eos_token_id = [1, *range(110, 180)]
+            return model
         if needs.tiny_config is None:
             raise UsageError(
                 f"The checks need a small {needs.model_class.__name__}. Give `use_class` a "

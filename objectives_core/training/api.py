@@ -1,28 +1,33 @@
 """`train` and `evaluate`."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from objectives_core.contract.callback import Step
 from objectives_core.contract.objective import POLICY, Objective
-from objectives_core.errors import TrainingError
+from objectives_core.errors import UsageError
+from objectives_core.models import loading, sources
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
+from objectives_core.models.ranks import Ranks
 from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training.assembly import assemble, how_it_runs, start_line
 from objectives_core.training.batches import Split, hold_out
 from objectives_core.training.callbacks import Callbacks, find_callbacks
-from objectives_core.training.display import Bar, Display
-from objectives_core.training.engine import Engine
-from objectives_core.training.folder import RunFolder, check_saveable, recorded
+from objectives_core.training.checkpoints import Checkpoint, Checkpoints
+from objectives_core.training.display import Display
+from objectives_core.training.folder import RunFolder
 from objectives_core.training.inputs import Inputs
-from objectives_core.training.loop import planned_steps, run_steps
+from objectives_core.training.loop import Loop, planned_steps
 from objectives_core.training.optimizer import Optimizer
 from objectives_core.training.record import record_of
-from objectives_core.training.state import load_state, save_state
+from objectives_core.training.result import check_saveable, load_objectives_own, save_result
+from objectives_core.training.resuming import check_same_run, with_recorded_choices
+from objectives_core.training.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -54,55 +59,72 @@ def train(
     object or a list of dicts. The options are the flags of `objectives train`, with underscores.
     """
     settings = TrainSettings.of(model=model, data=data, output=output, **options)
-    display, folder = Display(settings.quiet), RunFolder(settings.output)
-    device = choose_device(settings.device)
+    device, ranks, display = _surroundings(settings)
+    with RunFolder(settings.output, ranks, resume=settings.resume) as folder:
+        return _train(objective, settings, device, ranks, folder, display)
+
+
+def _train(
+    objective: Any,
+    settings: TrainSettings,
+    device: torch.device,
+    ranks: Ranks,
+    folder: RunFolder,
+    display: Display,
+) -> Run:
     inputs = Inputs.find(objective, settings, display)
     chosen_callbacks = find_callbacks(settings.callback)
     check_saveable(inputs.models[POLICY], settings.lora, display)
     rows, held_out = _read_splits(inputs, settings, display)
-    steps = planned_steps(settings, rows)
+    steps = planned_steps(inputs.objective, settings, rows)
+    record = record_of(inputs, settings, rows)
 
-    engine = assemble(inputs, settings, device, display)
-    policy = engine.policy.module
-    optimizer = Optimizer(policy, settings, steps)
+    checkpoints = Checkpoints(folder.path, settings.keep_checkpoints, ranks, display.warn)
+    checkpoint = None
+    if earlier := folder.record:
+        if "data" in earlier:
+            check_same_run(earlier, record, display.warn)
+            if earlier["finished"] and earlier["chosen"]["steps"] == steps:
+                return _finished(inputs, folder, device, display)
+        checkpoint = ranks.on_main(partial(_to_go_on_from, checkpoints, folder, steps))
+        budget = checkpoint.facts["token_budget"] if checkpoint else None
+        settings = with_recorded_choices(settings, earlier, budget)
+    if settings.resume:
+        where = f"from {checkpoint.path}" if checkpoint else "at step 1: there is no checkpoint"
+        display.warn(f"Resuming {where}.")
+
+    engine = assemble(inputs, settings, device, display, ranks)
+    policy = engine.policy.runner.module
+    record["models"] = engine.fingerprints
+    record["chosen"] |= how_it_runs(engine) | _schedule(settings, steps, policy)
+    if earlier:
+        check_same_run(earlier, record, display.warn)
+    optimizer = Optimizer(engine.trained(), settings, record["chosen"], ranks)
     order = settings.seed if settings.shuffle else None
     display.say(start_line(engine, rows, settings.batch_size, order, steps))
-    chosen = how_it_runs(engine) | {
-        "steps": steps,
-        "learning_rate": optimizer.peak_rate,
-        "warmup_steps": optimizer.warmup_steps,
-        "max_length": inputs.max_length,
-        "chat": rows.table.has_conversations,
-    }
-    folder.start(record_of(inputs, settings, chosen, rows))
 
-    history = []
     step = partial(Step, model=policy, tokenizer=inputs.tokenizer, output=folder.path)
-    callbacks = Callbacks(chosen_callbacks, step)
-    with callbacks:
+    with Callbacks(chosen_callbacks, step) as callbacks:
+        loop = Loop(engine, optimizer, rows, settings)
+        supervisor = Supervisor(loop, held_out, folder, checkpoints, callbacks, display)
+        if checkpoint:
+            supervisor.resume(checkpoint)
+        folder.start(record, checkpoint.facts["log_bytes"] if checkpoint else {})
+        ranks.on_main(partial(checkpoints.set_aside_after, loop.step))
         try:
-            with reusing_freed_memory(device), display.progress("step", steps) as bar:
-                judge = partial(_judge, engine, held_out, settings.batch_size, display, bar)
-                for metrics in run_steps(engine, optimizer, rows, steps, settings, judge):
-                    metrics = callbacks.measure(metrics)
-                    folder.log(metrics)
-                    history.append(metrics)
-                    callbacks.record(metrics)
-                    _show(metrics, bar, display)
+            with reusing_freed_memory(device):
+                supervisor.run(steps)
         except BaseException:
-            if history:
-                display.warn(
-                    f"No model was saved; {folder.path} has the metrics of the steps so far."
-                )
-            else:
+            if not folder.history:
                 folder.abandon()
             raise
-        folder.save(policy, inputs.tokenizer)
-        save_state(engine.state, folder.path)
+        policy = engine.whole_policy()
+        ranks.on_main(folder.writing()(partial(save_result, engine, policy, folder.path)))
+        folder.finish()
     display.say(f"Saved the model and its metrics in {folder.path}.")
     if inputs.models[POLICY].needs.score_head:
         display.say("Give it what it trained on, EOS included, as `objectives preview` shows.")
-    return Run(folder.path, policy, inputs.tokenizer, history)
+    return Run(folder.path, policy, inputs.tokenizer, folder.history)
 
 
 def evaluate(
@@ -113,25 +135,55 @@ def evaluate(
     The options are the flags of `objectives eval`, with underscores.
     """
     settings = EvalSettings.of(model=model, data=data, **options)
-    display, device = Display(settings.quiet), choose_device(settings.device)
+    device, ranks, display = _surroundings(settings)
     inputs = Inputs.find(objective, settings, display)
     rows = Split.whole(inputs.read(settings.data, display, held_out=True))
 
-    engine = assemble(inputs, settings, device, display)
-    source = inputs.models[POLICY]
-    trained_with = recorded(source.name).get("objective", {}) if source.loaded is None else {}
-    if trained_with.get("name") == inputs.objective.name:
-        engine.state.update(load_state(Path(source.name), device))
+    engine = assemble(inputs, settings, device, display, ranks)
+    if inputs.trained_with_it:
+        load_objectives_own(engine, Path(inputs.models[POLICY].name))
     batches = rows.batches_per_epoch(settings.batch_size)
     display.say(start_line(engine, rows, settings.batch_size, None, batches))
     with reusing_freed_memory(device), display.progress("batch", batches) as bar:
         return engine.evaluate(rows, settings.batch_size, bar.advance)
 
 
-def _show(metrics: dict[str, float], bar: Bar, display: Display) -> None:
-    bar.advance(f"loss {metrics['loss']:.4f}")
-    if results := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("eval_")]:
-        display.say(f"After step {metrics['step']}: {', '.join(results)}")
+def _surroundings(settings: EvalSettings) -> tuple[torch.device, Ranks, Display]:
+    device = choose_device(settings.device)
+    ranks = Ranks.join(device)
+    return device, ranks, Display(settings.quiet, silent=not ranks.is_main)
+
+
+def _schedule(settings: TrainSettings, steps: int, policy: Any) -> dict[str, Any]:
+    rate, warmup = settings.learning_rate, settings.warmup_steps
+    default_rate = 1e-4 if sources.is_peft_model(policy) else 1e-5
+    return {
+        "steps": steps,
+        "learning_rate": default_rate if rate is None else rate,
+        "warmup_steps": steps // 10 if warmup is None else warmup,
+    }
+
+
+def _to_go_on_from(checkpoints: Checkpoints, folder: RunFolder, steps: int) -> Checkpoint | None:
+    """None for a run that stopped before its first checkpoint, and so starts again."""
+    checkpoint, record = checkpoints.newest(), folder.record
+    if checkpoint is None and (record.get("finished", True) or checkpoints.any_exist()):
+        raise UsageError(
+            f"--resume: {folder.path} has no whole checkpoint to go on from. Start a new run in "
+            "another folder; with --save-every, it can be lengthened later."
+        )
+    if checkpoint and checkpoint.facts["step"] > steps:
+        raise UsageError(
+            f"--resume: {checkpoint.path} is already past the {steps} steps asked for."
+        )
+    return checkpoint
+
+
+def _finished(inputs: Inputs, folder: RunFolder, device: torch.device, display: Display) -> Run:
+    display.warn(f"The run in {folder.path} has finished already.")
+    source = sources.find_model(folder.path.absolute(), "--output", inputs.models[POLICY].needs)
+    model = loading.load(source, inputs.tokenizer, device, display.warn, frozen=False)
+    return Run(folder.path, model, inputs.tokenizer, folder.logged_metrics())
 
 
 def _read_splits(
@@ -146,17 +198,3 @@ def _read_splits(
     if isinstance(settings.data, str) and held_out.report.source == table.report.source:
         display.warn(f"--eval-data is {table.report.source} too, so no row is held out.")
     return Split.whole(table), Split.whole(held_out)
-
-
-def _judge(
-    engine: Engine, held_out: Split | None, batch_size: int, display: Display, bar: Bar
-) -> dict[str, float]:
-    if held_out is None:
-        return {}
-    bar.note("evaluating")
-    try:
-        return engine.evaluate(held_out, batch_size)
-    except TrainingError as error:
-        # The weights are sound, so this must not cost the run.
-        display.warn(f"Held-out data: {error}")
-        return {"loss": math.nan}

@@ -1,20 +1,24 @@
 """Load the models that an objective asks for, verify how each runs, and say so."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
-from objectives_core.contract.objective import POLICY, REFERENCE
+from objectives_core.contract.objective import PARAMETERS, POLICY, REFERENCE, method, roles
 from objectives_core.errors import UsageError
-from objectives_core.models import hardware, loading, weights
-from objectives_core.models.handle import Handle, Shared
+from objectives_core.models import hardware, loading, sources, weights
+from objectives_core.models.handle import Handle
 from objectives_core.models.layout import Layout, tokens_run
+from objectives_core.models.ranks import Ranks
 from objectives_core.models.runner import Limits, Plan, Runner, Unverified
 from objectives_core.models.scorer import Scorer
 from objectives_core.models.selfcheck import choose_plan
+from objectives_core.models.sharding import Sharding, wants_sharding
+from objectives_core.models.shared import Shared, Vocabulary
 from objectives_core.models.sources import ModelSource
 from objectives_core.models.vocabulary import stop_ids
 from objectives_core.settings import EvalSettings, TrainSettings
@@ -22,15 +26,22 @@ from objectives_core.training.batches import Split, sequences_by_row
 from objectives_core.training.display import Display
 from objectives_core.training.engine import Engine, seeded
 from objectives_core.training.inputs import Inputs
+from objectives_core.training.reward_models import RewardModel
 
 _ROWS_FOR_ESTIMATE = 512
 
 
 def assemble(
-    inputs: Inputs, settings: EvalSettings, device: torch.device, display: Display
+    inputs: Inputs,
+    settings: EvalSettings,
+    device: torch.device,
+    display: Display,
+    ranks: Ranks | None = None,
 ) -> Engine:
-    source = inputs.models[POLICY]
-    precision = hardware.choose_precision(settings.precision, device, source.config)
+    source, ranks = inputs.models[POLICY], ranks or Ranks()
+    precision = ranks.gather(hardware.choose_precision(settings.precision, device, source.config))[
+        0
+    ]
     derive = REFERENCE in inputs.roles and REFERENCE not in inputs.models
 
     def load(source: ModelSource, frozen: bool) -> Any:
@@ -52,18 +63,12 @@ def assemble(
         role: weights.apart_from(policy, m) for role, m in modules.items()
     }
 
-    budget = settings.token_budget or hardware.default_token_budget(device, policy)
+    sharded = wants_sharding(settings.parallel, ranks)
+    fitting = hardware.default_token_budget(device, policy, shards=ranks.count if sharded else 1)
+    budget = settings.token_budget or min(ranks.gather(fitting))
     limits = Limits(hardware.DTYPES[precision], budget, checkpointing)
     fastest = Layout.TREE if settings.layout == "auto" else Layout(settings.layout)
-    configs = [module.config.get_text_config() for module in modules.values()]
-    shipped = [getattr(module, "generation_config", None) for module in modules.values()]
-    shared = Shared(
-        inputs.tokenizer,
-        inputs.max_length,
-        stop_ids(inputs.tokenizer, *configs, *shipped),
-        min(config.vocab_size for config in configs),
-        display.warn,
-    )
+    shared, common = Shared(display.warn, ranks), _common_vocabulary(inputs, modules)
     handles: dict[str, Handle] = {}
     for role, module in modules.items():
         if role in inputs.models:
@@ -72,8 +77,52 @@ def assemble(
             # The policy's own code on the policy's plan, so that the two start out equal.
             like = handles[POLICY].runner
             runner = type(like)(module, like.plan, limits)
-        handles[role] = Handle(runner, role, shared, trained=role == POLICY)
-    return Engine(inputs.objective, handles, settings.seed, inputs.rewards)
+        own = inputs.own_tokenizers.get(role)
+        vocabulary = common if own is None else _own_vocabulary(own, module)
+        handles[role] = Handle(runner, role, vocabulary, shared, trained=role == POLICY)
+    for reward in inputs.rewards:
+        if isinstance(reward.source, RewardModel):
+            reward.source.load(device, budget, ranks, display.warn)
+    with seeded(settings.seed, device):
+        parameters = _own_parameters(inputs, handles[POLICY])
+    fingerprints = {role: weights.fingerprint(module) for role, module in modules.items()}
+    if sharded:
+        if any(isinstance(handle.runner, Unverified) for handle in handles.values()):
+            raise UsageError(f"{inputs.objective.name} runs a model itself. Use --parallel ddp.")
+        ranks.pace = Sharding(list(modules.values()), ranks, device)
+    return Engine(
+        inputs.objective, handles, shared, settings.seed, inputs.rewards, parameters, fingerprints
+    )
+
+
+def _common_vocabulary(inputs: Inputs, modules: dict[str, Any]) -> Vocabulary:
+    sharing = [module for role, module in modules.items() if role not in inputs.own_tokenizers]
+    return _vocabulary(inputs.tokenizer, inputs.max_length, sharing)
+
+
+def _own_vocabulary(tokenizer: Any, module: Any) -> Vocabulary:
+    """The run's --max-length counts the policy's tokens, so only the model's own limit applies."""
+    return _vocabulary(tokenizer, sources.position_limit(module.config) or sys.maxsize, [module])
+
+
+def _vocabulary(tokenizer: Any, max_length: int, modules: list[Any]) -> Vocabulary:
+    configs = [module.config.get_text_config() for module in modules]
+    shipped = [getattr(module, "generation_config", None) for module in modules]
+    size = min(config.vocab_size for config in configs)
+    return Vocabulary(tokenizer, max_length, stop_ids(tokenizer, *configs, *shipped), size)
+
+
+def _own_parameters(inputs: Inputs, policy: Handle) -> torch.nn.Module | None:
+    built = method(inputs.objective, "build_parameters")(policy)
+    asks = PARAMETERS in roles(inputs.objective) and PARAMETERS not in inputs.models
+    if built is None and not asks:
+        return None
+    if not isinstance(built, torch.nn.Module):
+        raise UsageError(
+            f"{inputs.objective.name}: `build_parameters` must return the torch.nn.Module that "
+            "hooks get as `parameters`."
+        )
+    return built.to(policy.runner.device, torch.float32).eval()
 
 
 def _verified(
@@ -130,6 +179,8 @@ def how_it_runs(engine: Engine) -> dict[str, Any]:
         "precision": precision,
         "device": str(runner.device),
         "token_budget": runner.limits.token_budget,
+        "processes": engine.ranks.count,
+        "parallel": "fsdp" if isinstance(engine.ranks.pace, Sharding) else "ddp",
     }
 
 
@@ -141,14 +192,17 @@ def start_line(engine: Engine, data: Split, batch_size: int, seed: int | None, b
     for _, places in islice(data.draws(batch_size, seed), batches):
         batch = data.table.batch(places, engine.device)
         rows, by_row = rows + len(batch), sequences_by_row(batch)
-        for group in engine.split(batch):
+        for group in chain(*engine.split_among_ranks(batch)):
             sequences = [sequence for row in group for sequence in by_row[row]]
             separate += tokens_run(sequences, Layout.PACKED)
             shared += tokens_run(sequences, Layout.TREE if sharing else Layout.PACKED)
     saved = separate - shared
+    how = how_it_runs(engine)
+    if engine.ranks.count > 1:
+        how["device"] = f"{engine.ranks.count} {engine.device.type} processes ({how['parallel']})"
     return (
         "Running layout {layout}, precision {precision}, on {device}, token budget {token_budget}"
-    ).format(**how_it_runs(engine)) + (
+    ).format(**how) + (
         f"; sharing saves {saved:,} of {separate:,} tokens ({saved / max(separate, 1):.0%}) "
         f"in the first {rows:,} rows."
     )

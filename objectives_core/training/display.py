@@ -12,9 +12,12 @@ from objectives_core.errors import printable
 
 
 class Display:
-    def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self._quiet = quiet
+    def __init__(self, quiet: bool = False, *, silent: bool = False) -> None:
+        """`quiet` shows warnings only, and `silent` nothing."""
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, quiet=silent
+        )
+        self._quiet = quiet or silent
 
     def say(self, line: str) -> None:
         if not self._quiet:
@@ -24,11 +27,11 @@ class Display:
         self._console.print(printable(line), style="yellow", soft_wrap=True)
 
     @contextmanager
-    def progress(self, unit: str, total: int) -> Iterator["Bar"]:
+    def progress(self, unit: str, total: int, done: int = 0) -> Iterator["Bar"]:
         live = self._console.is_terminal and not self._quiet
         columns = (unit, MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
         progress = Progress(*columns, console=self._console, redirect_stdout=False)
-        bar = Bar(progress if live else None, self, unit, total)
+        bar = Bar(progress if live else None, self, unit, total, done)
         if not live:
             yield bar
             return
@@ -37,21 +40,25 @@ class Display:
 
 
 class Bar:
-    def __init__(self, progress: Progress | None, display: Display, unit: str, total: int) -> None:
+    def __init__(
+        self, progress: Progress | None, display: Display, unit: str, total: int, done: int
+    ) -> None:
         self._progress, self._display, self._unit, self._total = progress, display, unit, total
-        self._done, self._start = 0, time.monotonic()
+        self._done, self._first, self._start = done, done, time.monotonic()
         if progress is not None:
-            self._task = progress.add_task("", total=total)
+            self._task = progress.add_task("", total=total, completed=done)
 
     def note(self, text: str) -> None:
         if self._progress is not None:
             self._progress.update(self._task, description=text)
 
-    def advance(self, status: str = "") -> None:
+    def advance(self, status: str = "", epoch: float | None = None) -> None:
         self._done += 1
         # Over the whole run so far: rich's own estimate forgets steps that take over 30 seconds.
-        seconds = (time.monotonic() - self._start) / self._done * (self._total - self._done)
+        each = (time.monotonic() - self._start) / (self._done - self._first)
+        seconds = each * (self._total - self._done)
         text = f"{status}  {timedelta(seconds=round(seconds))} left".strip()
+        text += "" if epoch is None else f"  (epoch {epoch:.2f})"
         if self._progress is None:
             self._display.say(f"{self._unit} {self._done}/{self._total}  {text}")
         else:

@@ -1,28 +1,44 @@
 """One batch through an objective: prepare, split, loss and backward."""
 
 import copy
+import gc
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from objectives_core.contract.loss import Loss, checked, parts_of, weighted
-from objectives_core.contract.objective import POLICY, REWARDS, STATE, Objective, call
+from objectives_core.contract.objective import (
+    PARAMETERS,
+    POLICY,
+    REWARDS,
+    STATE,
+    Objective,
+    call,
+    steps_per_batch,
+)
 from objectives_core.contract.randomness import streams_from
 from objectives_core.contract.schema import Schema
 from objectives_core.data.table import TokenTable
-from objectives_core.errors import NotFiniteError, UsageError, name_rows
+from objectives_core.errors import NotFiniteError, TrainingError, UsageError, name_rows
 from objectives_core.models.handle import Handle
-from objectives_core.models.layout import split_by_budget
+from objectives_core.models.layout import split_among
+from objectives_core.models.ranks import Ranks
+from objectives_core.models.sharding import Sharding
+from objectives_core.models.shared import Shared
 from objectives_core.training.batches import Split, micro_batch, sequences_by_row
-from objectives_core.training.rewarding import Judge, Reward
+from objectives_core.training.reward_lookup import Reward
+from objectives_core.training.rewarding import Judge
 from objectives_core.training.tally import Tally
 
+_SMALLEST_BUDGET = 16
 _TRAINING, _EVALUATION = 0, 1
 
 
@@ -40,8 +56,13 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 class Engine:
     objective: Objective
     models: dict[str, Handle]
+    shared: Shared
     seed: int
     rewards: tuple[Reward, ...] = ()
+    parameters: nn.Module | None = None
+    """The objective's own."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of each model's weights at the start."""
     state: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -52,80 +73,139 @@ class Engine:
     def device(self) -> torch.device:
         return self.policy.runner.device
 
+    @property
+    def ranks(self) -> Ranks:
+        return self.shared.ranks
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        owners = nn.ModuleDict({POLICY: self.policy.runner.module})
+        owners.update({} if self.parameters is None else {"objective": self.parameters})
+        return {name: p for name, p in owners.named_parameters() if p.requires_grad}
+
+    def whole_policy(self) -> Any:
+        pace = self.ranks.pace
+        return pace.whole_policy() if isinstance(pace, Sharding) else self.policy.runner.module
+
+    def judge(self, table: TokenTable | None) -> Judge | None:
+        if not self.rewards or table is None:
+            return None
+        return Judge(self.rewards, table, self.policy, self.shared)
+
     def accumulate(
-        self, batch: Schema, step: int, table: TokenTable | None = None, *, prepared: bool = False
+        self,
+        batch: Schema,
+        step: int,
+        table: TokenTable | None = None,
+        *,
+        prepared: bool = False,
+        judge: Judge | None = None,
     ) -> dict[str, float]:
-        """Add the gradient of the batch's loss to the policy's, and return loss and metrics.
+        """Add this rank's part of the gradient to the policy's, and return loss and metrics.
 
         `table` has the rows' weights, and their columns for the rewards.
         """
-        tally, given, differentiable = Tally(), self._given(table, self.state), False
-        with torch.enable_grad(), self._batch(_TRAINING, step):
-            batch = batch if prepared else self._prepare(batch, given)
-            for share in self._shares(
-                batch, given, None if table is None else table.weights, tally
-            ):
-                if share.requires_grad:
-                    share.backward()
-                    differentiable = True
-        if not differentiable:
-            raise UsageError(
-                f"The loss of {self.objective.name} has no gradient. Compute it from `policy` "
-                "inside `loss`: values from `prepare` and from other models are constants."
-            )
-        return tally.means() | _reward_means(given)
+        tally, judge = Tally(), judge or self.judge(table)
+        given = self._given(judge, self.state)
 
-    def prepared(self, batch: Schema, step: int, table: TokenTable) -> Schema:
+        def backward(batch: Schema) -> bool:
+            differentiable = False
+            for share in self._shares(batch, given, table, tally):
+                if share.requires_grad:
+                    self.ranks.pace.backward(share)
+                    differentiable = True
+            return differentiable
+
+        with torch.enable_grad(), self._batch(_TRAINING, step, table):
+            batch = batch if prepared else self._prepare(batch, given)
+            if not any(self.ranks.each(partial(backward, batch))):
+                raise UsageError(
+                    f"The loss of {self.objective.name} has no gradient. Compute it from `policy` "
+                    "inside `loss`: values from `prepare` and from other models are constants."
+                )
+        return tally.means(self.ranks) | (judge.means() if judge else {})
+
+    def prepared(
+        self,
+        batch: Schema,
+        step: int,
+        table: TokenTable,
+        *,
+        judge: Judge | None = None,
+    ) -> Schema:
         """The first half of `accumulate`, for a batch that is to be used more than once."""
-        with self._batch(_TRAINING, step):
-            return self._prepare(batch, self._given(table, self.state))
+        with self._batch(_TRAINING, step, table):
+            self.shared.updates = max(self.shared.updates, 2)
+            return self._prepare(batch, self._given(judge or self.judge(table), self.state))
 
     def evaluate(
         self, split: Split, batch_size: int, on_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
-        tally, table = Tally(), split.table
-        given = self._given(table, {})
+        tally, table, judge = Tally(), split.table, self.judge(split.table)
         draws = islice(split.draws(batch_size, seed=None), split.batches_per_epoch(batch_size))
         for number, (_, places) in enumerate(draws):
-            if STATE not in self.models:
-                given[STATE] = copy.deepcopy(self.state)  # Held-out rows leave no trace in it.
-            with torch.no_grad(), self._batch(_EVALUATION, number):
+            given = self._given(judge, copy.deepcopy(self.state))  # Held-out rows leave no trace.
+            with torch.no_grad(), self._batch(_EVALUATION, number, table):
                 batch = self._prepare(table.batch(places, self.device), given)
-                for _ in self._shares(batch, given, table.weights, tally):
-                    pass
+                self.ranks.each(partial(deque, self._shares(batch, given, table, tally), 0))
             on_batch()
-        return tally.means() | _reward_means(given)
+        return tally.means(self.ranks) | (judge.means() if judge else {})
 
     def split(self, batch: Schema) -> list[list[int]]:
-        runner = self.policy.runner
-        rows = sequences_by_row(batch)
-        return split_by_budget(rows, runner.plan.layout, runner.limits.token_budget)
+        """The rows of each of this rank's micro-batches."""
+        return self.split_among_ranks(batch)[self.ranks.index]
 
-    def _given(self, table: TokenTable | None, state: dict[str, Any]) -> dict[str, Any]:
+    def split_among_ranks(self, batch: Schema) -> list[list[list[int]]]:
+        runner, rows = self.policy.runner, sequences_by_row(batch)
+        return split_among(self.ranks.count, rows, runner.plan.layout, runner.limits.token_budget)
+
+    def halve_budget(self) -> None:
+        """After memory has run out."""
+        budget = self.policy.runner.limits.token_budget // 2
+        if budget < _SMALLEST_BUDGET:
+            raise TrainingError(
+                "Memory runs out at any token budget. Lower --max-length, or use --lora or "
+                "--parallel fsdp."
+            )
+        for model in self.models.values():
+            model.forget()
+            model.runner.limits = replace(model.runner.limits, token_budget=budget)
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.shared.warn(
+            f"Out of memory, so the step is made again with a token budget of {budget}."
+        )
+
+    def _given(self, judge: Judge | None, state: dict[str, Any]) -> dict[str, Any]:
         """All that a hook can ask for by name."""
-        given: dict[str, Any] = {STATE: state}
-        if self.rewards and table is not None:
-            given[REWARDS] = Judge(self.rewards, table, self.policy.tokenizer)
-        return given | self.models
+        return {STATE: state, REWARDS: judge, PARAMETERS: self.parameters} | self.models
 
     def _prepare(self, batch: Schema, given: dict[str, Any]) -> Schema:
-        with torch.no_grad():
-            prepared = self._call("prepare", given, batch)
+        self.shared.whole_batch = True
+        try:
+            with torch.no_grad():
+                prepared = self._call("prepare", given, batch)
+        finally:
+            self.shared.whole_batch = False
         if not isinstance(prepared, Schema) or not len(prepared):
             raise UsageError("`prepare` must return a batch with rows, as `batch.replace(...)` is.")
         return prepared
 
     def _shares(
-        self, prepared: Schema, given: dict[str, Any], weights: Tensor | None, tally: Tally
+        self, prepared: Schema, given: dict[str, Any], table: TokenTable | None, tally: Tally
     ) -> Iterator[Tensor]:
-        """Each micro-batch's share of the batch's loss. The shares add up to it exactly."""
+        """Each micro-batch's share of the batch's loss. Those of all ranks add up to it."""
         tally.start_batch(len(prepared))
         for rows in self.split(prepared):
             part = micro_batch(prepared, rows, self.device)
-            loss = checked(self._call("loss", given, part), len(rows))
-            if weights is not None:
-                loss = weighted(loss, weights[part.index.cpu()].to(self.device))
+            with self.policy.runner.collecting_router_losses() as router_losses:
+                loss = checked(self._call("loss", given, part), len(rows))
+            if table is not None and table.weights is not None:
+                loss = weighted(loss, table.weights[part.index.cpu()].to(self.device))
             share = tally.add(loss)
+            if router_losses:
+                share = share + tally.add_part(
+                    "router_loss", torch.stack(router_losses).mean(), len(rows)
+                )
             if not share.isfinite():
                 raise NotFiniteError(_not_finite(loss, part))
             yield share
@@ -138,7 +218,7 @@ class Engine:
             return call(self.objective, hook, given, batch)
 
     @contextmanager
-    def _batch(self, purpose: int, number: int) -> Iterator[None]:
+    def _batch(self, purpose: int, number: int, table: TokenTable | None = None) -> Iterator[None]:
         def seed(number: int) -> int:
             return int(np.random.SeedSequence([self.seed, purpose, number]).generate_state(1)[0])
 
@@ -146,13 +226,10 @@ class Engine:
         streams = streams_from(seed(number if purpose == _TRAINING else 0))
         for model in self.models.values():
             model.forget()
+        self.shared.updates = steps_per_batch(self.objective) if purpose == _TRAINING else 0
+        self.shared.encode_prompts = table.prompts_for if table and table.keeps_rows else None
         with seeded(seed(number), self.device), streams:
             yield
-
-
-def _reward_means(given: dict[str, Any]) -> dict[str, float]:
-    judge = given.get(REWARDS)
-    return judge.means() if isinstance(judge, Judge) else {}
 
 
 def _not_finite(loss: Loss, batch: Schema) -> str:

@@ -1,21 +1,30 @@
-"""The run folder: the model, metrics.jsonl and run.json."""
+"""The run folder: run.json, the logs and the result. Only the main process writes to it."""
 
 import json
 import math
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from objectives_core.errors import UsageError, one_line
-from objectives_core.models.sources import ModelSource, is_peft_model
-from objectives_core.training.display import Display
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from objectives_core.errors import TrainingError, UsageError, one_line
+from objectives_core.models.ranks import Ranks
+from objectives_core.training.checkpoints import flush_to_disk
 
 FORMAT_VERSION = 1
-_RECORD, _METRICS = "run.json", "metrics.jsonl"
-_SIGNS_OF_A_RUN = (_RECORD, _METRICS, "config.json", "adapter_config.json", "*.safetensors")
+_RECORD, _METRICS, _COMPLETIONS, _LOCK = "run.json", "metrics.jsonl", "completions.jsonl", ".lock"
+_SIGNS_OF_A_RUN = (
+    *(_RECORD, _METRICS, _COMPLETIONS, "checkpoints/step-*"),
+    *("config.json", "adapter_config.json", "*.safetensors"),
+)
 
 
-def to_json(values: dict[str, Any]) -> str:
+def to_json(values: Mapping[str, Any]) -> str:
     """One line of strict JSON, in which a metric that is not finite is null."""
     finite = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
@@ -23,80 +32,135 @@ def to_json(values: dict[str, Any]) -> str:
     return json.dumps(finite)
 
 
-class RunFolder:
-    def __init__(self, name: str) -> None:
-        """Checks that the folder can be used, and leaves no trace until `start`."""
-        self.path = Path(os.path.expanduser(name))
-        try:
-            nearest = next(
-                path for path in (self.path, *self.path.absolute().parents) if path.exists()
-            )
-        except OSError as error:
-            raise UsageError(f"--output {name} cannot be used: {one_line(error)}.") from error
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise UsageError(f"--output {name}: {nearest} is not a folder that can be written to.")
-        for sign in _SIGNS_OF_A_RUN:
-            if found := next(self.path.glob(sign), None):
-                raise self._taken(found.name)
+class RunFolder(ExitStack):
+    """Every rank calls each method. Leaving it lets another run write to the folder."""
 
-    def _taken(self, file: str) -> UsageError:
-        return UsageError(
-            f"--output {self.path} already holds a run or a model ({file}). "
-            "Choose another folder, or delete this one."
-        )
+    def __init__(self, name: str, ranks: Ranks, *, resume: bool) -> None:
+        """Checks that the folder can be used. A new run leaves no trace until `start`."""
+        super().__init__()
+        self.path, self._ranks = Path(os.path.expanduser(name)), ranks
+        self.history: list[dict[str, float]] = []
+        self._lock = FileLock(self.path / _LOCK, timeout=0)
+        self.record = ranks.on_main(partial(self._open, resume))
+        """Of the run that is to be resumed; else empty."""
 
-    def start(self, record: dict[str, Any]) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / _METRICS).touch(exist_ok=False)
-        except FileExistsError:
-            raise self._taken(_METRICS) from None
-        except OSError as error:
-            raise UsageError(f"--output {self.path} cannot be used: {one_line(error)}.") from error
-        text = json.dumps({"format": FORMAT_VERSION, **record}, indent=2)
-        (self.path / _RECORD).write_text(text + "\n", encoding="utf-8")
+    def start(self, record: dict[str, Any], log_sizes: Mapping[str, int]) -> None:
+        """The logs are cut back to these sizes, so that steps which are made again appear once."""
+        self.history = self._ranks.on_main(partial(self._start, record, log_sizes))
+        self.record = record
+
+    def finish(self) -> None:
+        self._ranks.on_main(partial(self._write_record, self.record | {"finished": True}))
 
     def abandon(self) -> None:
         """A run that made no step should not block the next try."""
-        (self.path / _METRICS).unlink(missing_ok=True)
-        (self.path / _RECORD).unlink(missing_ok=True)
+        if self._ranks.is_main:
+            for name in (_METRICS, _COMPLETIONS, _RECORD):
+                (self.path / name).unlink(missing_ok=True)
 
-    def log(self, metrics: dict[str, float]) -> None:
-        with (self.path / _METRICS).open("a", encoding="utf-8") as file:
-            file.write(to_json(metrics) + "\n")
+    def log(self, metrics: dict[str, float], completions: Sequence[dict[str, Any]]) -> None:
+        def append() -> None:
+            lines = {_COMPLETIONS: [{"step": metrics["step"], **each} for each in completions]}
+            for name, rows in (lines | {_METRICS: [metrics]}).items():
+                if rows:
+                    with self.writing(), (self.path / name).open("a", encoding="utf-8") as file:
+                        file.write("".join(to_json(row) + "\n" for row in rows))
 
-    def save(self, module: Any, tokenizer: Any) -> None:
-        from objectives_core.models import weights  # It imports peft, which `preview` can skip.
+        self._ranks.on_main(append)
+        self.history.append(metrics)
 
-        if is_peft_model(module) and weights.has_own_base(module):
-            # The original base lacks the head or tokens that the objective added.
-            weights.without_adapter(module).save_pretrained(self.path)
-            module.active_peft_config.base_model_name_or_path = str(self.path.resolve())
-            module.save_pretrained(self.path, save_embedding_layers=False)
-        else:
-            module.save_pretrained(self.path)
-        tokenizer.save_pretrained(self.path)
-        if not is_peft_model(module):
-            # An adapter that is trained on this object next must name these weights as its base.
-            module.name_or_path = module.config.name_or_path = str(self.path.resolve())
+    def log_sizes(self) -> dict[str, int]:
+        """In bytes, all of them on disk."""
 
+        def sizes() -> dict[str, int]:
+            logs = [self.path / n for n in (_METRICS, _COMPLETIONS) if (self.path / n).exists()]
+            with self.writing():
+                for path in logs:
+                    flush_to_disk(path)
+            return {path.name: path.stat().st_size for path in logs}
 
-def check_saveable(policy: ModelSource, lora: bool, display: Display) -> None:
-    """Say now what would go wrong with the result of training a loaded model."""
-    if policy.loaded is None or policy.has_adapter or policy.needs.score_head:
-        return
-    if lora:
-        base = f"name {policy.name} as its base" if policy.name else "name no base"
-        display.warn(
-            f"The adapter will {base}. If the loaded model is not saved there as it is now, "
-            "save it and train from its folder, or load the adapter onto it yourself."
-        )
-        return
-    try:
-        policy.loaded.generation_config.validate(strict=True)
-    except ValueError as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(f"The model could not be saved after training. {reason}") from error
+        return self._ranks.on_main(sizes)
+
+    def logged_metrics(self) -> list[dict[str, float]]:
+        path = self.path / _METRICS
+        try:
+            lines = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+            return [{k: math.nan if v is None else v for k, v in line.items()} for line in lines]
+        except (OSError, ValueError, AttributeError) as error:
+            raise UsageError(f"{path} cannot be read: {one_line(error)}.") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(f"{self.path} cannot be written to: {one_line(error)}.") from error
+
+    def _open(self, resume: bool) -> dict[str, Any]:
+        try:
+            nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        except OSError as error:
+            raise UsageError(f"--output {self.path} cannot be used: {one_line(error)}.") from error
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(
+                f"--output {self.path}: {nearest} is not a folder that can be written to."
+            )
+        if resume and (self.path / _RECORD).is_file():
+            self._take_lock()
+            return recorded(str(self.path))
+        self._check_empty()
+        return {}
+
+    def _check_empty(self) -> None:
+        for sign in _SIGNS_OF_A_RUN:
+            if found := next(self.path.glob(sign), None):
+                resume = "Pass --resume to go on with it. " if found.name == _RECORD else ""
+                raise UsageError(
+                    f"--output {self.path} already holds a run or a model ({found.name}). "
+                    f"{resume}Choose another folder, or delete this one."
+                )
+
+    def _take_lock(self) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another run is writing to {self.path}. Stop it, or choose another folder."
+            ) from None
+        self.callback(self._release)
+
+    def _release(self) -> None:
+        with suppress(OSError):  # While it is held, so that it is never another run's.
+            (self.path / _LOCK).unlink()
+        self._lock.release()
+
+    def _start(
+        self, record: dict[str, Any], log_sizes: Mapping[str, int]
+    ) -> list[dict[str, float]]:
+        try:
+            if not self.record:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._take_lock()
+                self._check_empty()
+            for name in (_METRICS, _COMPLETIONS):
+                path, size = self.path / name, log_sizes.get(name, 0)
+                if (path.stat().st_size if path.exists() else 0) < size:
+                    raise UsageError(f"{path} has lost lines since the checkpoint. Restore it.")
+            self._write_record(record)
+            (self.path / _METRICS).touch()
+            for path in filter(Path.exists, (self.path / _METRICS, self.path / _COMPLETIONS)):
+                os.truncate(path, log_sizes.get(path.name, 0))
+        except OSError as error:
+            raise UsageError(f"--output {self.path} cannot be used: {one_line(error)}.") from error
+        return self.logged_metrics()
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        draft = self.path / f".{_RECORD}"
+        with self.writing():
+            text = json.dumps({"format": FORMAT_VERSION, **record}, indent=2)
+            draft.write_text(text + "\n", encoding="utf-8")
+            flush_to_disk(draft)
+            draft.replace(self.path / _RECORD)
 
 
 def recorded(model: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from objectives_core.data.replies import encode_row
 from objectives_core.errors import UsageError
 from objectives_core.models import sources
 from objectives_core.models.hardware import choose_device
+from objectives_core.models.vocabulary import decode_reply
 from objectives_core.settings import EvalSettings, GenerateSettings
 from objectives_core.training.assembly import assemble
 from objectives_core.training.display import Display
@@ -73,9 +74,7 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     else:
         limit = "--max-new-tokens" if len(reply) >= settings.max_new_tokens else "--max-length"
         display.warn(f"The reply was cut at {limit}, after {len(reply)} tokens.")
-    # Decoded after its prompt, as some tokenizers drop the space at the start of a text.
-    before, whole = (inputs.tokenizer.decode(each) for each in (ids, ids + reply))
-    return str(whole[len(before) :] if whole.startswith(before) else inputs.tokenizer.decode(reply))
+    return decode_reply(inputs.tokenizer, ids, reply)
 
 
 def _objective(settings: GenerateSettings, trained_with: dict[str, Any]) -> Objective:

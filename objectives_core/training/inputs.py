@@ -1,7 +1,7 @@
 """Everything that can be checked before any weights load."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from objectives_core import registry
@@ -9,9 +9,10 @@ from objectives_core.contract.objective import (
     POLICY,
     REFERENCE,
     REWARDS,
-    STATE,
+    SERVICES,
     Objective,
     call,
+    needs_rewards,
     roles,
     roles_of,
 )
@@ -26,7 +27,8 @@ from objectives_core.models.vocabulary import stop_ids, with_needed_tokens
 from objectives_core.settings import DEFAULT_MAX_LENGTH, DataSettings, EvalSettings, TrainSettings
 from objectives_core.training.display import Display
 from objectives_core.training.folder import recorded
-from objectives_core.training.rewarding import Reward, find_rewards
+from objectives_core.training.reward_lookup import Reward, find_rewards
+from objectives_core.training.rewarding import check_columns
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,11 @@ class Inputs:
     models: dict[str, ModelSource]
     """By role. A reference that is made from the policy has no source of its own."""
     roles: list[str]
+    own_tokenizers: dict[str, Any] = field(default_factory=dict)
+    """By role, for the models that do not read the policy's token ids."""
     rewards: tuple[Reward, ...] = ()
+    trained_with_it: bool = False
+    """The policy is a run of this objective, and is being evaluated."""
 
     @classmethod
     def find(cls, objective: Any, settings: DataSettings, display: Display) -> "Inputs":
@@ -49,15 +55,16 @@ class Inputs:
         policy = sources.find_model(settings.model, "--model", needs[POLICY])
         models = {r: sources.find_model(name, _flag(r), needs[r]) for r, name in named.items()}
         judging = isinstance(settings, EvalSettings) and not isinstance(settings, TrainSettings)
-        if judging and policy.loaded is None:
-            record = recorded(policy.name)
+        record = recorded(policy.name) if judging and policy.loaded is None else {}
+        if record:
             _mention_changes(objective, record.get("objective", {}), display)
             needed = REFERENCE in needs and REFERENCE not in models
             if needed and (start := record.get("reference")) not in (None, policy.adapter_base):
                 flag = "The run's --reference"
                 models[REFERENCE] = sources.find_model(start, flag, needs[REFERENCE])
         found = cls._with_tokenizer(objective, settings, {POLICY: policy, **models}, list(needs))
-        return replace(found, rewards=rewards)
+        same = record.get("objective", {}).get("name") == objective.name
+        return replace(found, rewards=rewards, trained_with_it=same)
 
     @classmethod
     def policy_only(cls, objective: Objective, settings: DataSettings) -> "Inputs":
@@ -74,16 +81,23 @@ class Inputs:
     ) -> "Inputs":
         policy = models[POLICY]
         tokenizer = sources.find_tokenizer(policy, settings.tokenizer, settings.chat_template)
+        own = {}
         for role, model in models.items():
-            if role != POLICY or settings.tokenizer is not None:
+            if model.needs.own_tokenizer:
+                own[role] = sources.required_tokenizer(model, _flag(role))
+            elif role != POLICY or settings.tokenizer is not None:
                 sources.check_same_tokens(model, tokenizer, role)
         ends = stop_ids(tokenizer, policy.config.get_text_config())
         tokenizer = with_needed_tokens(tokenizer, (m.needs for m in models.values()), ends)
-        return cls(settings, objective, tokenizer, models, asked)
+        return cls(settings, objective, tokenizer, models, asked, own)
+
+    @property
+    def _reading_the_data(self) -> list[ModelSource]:
+        return [model for role, model in self.models.items() if role not in self.own_tokenizers]
 
     @property
     def max_length(self) -> int:
-        limits = [sources.position_limit(model.config) for model in self.models.values()]
+        limits = [sources.position_limit(model.config) for model in self._reading_the_data]
         if self.models[POLICY].needs.score_head:
             # Some encoders start counting positions at 2, which only their tokenizer shows.
             limits.append(self.tokenizer.model_max_length)
@@ -100,9 +114,11 @@ class Inputs:
             self.max_length,
             renames,
             scoring=scoring,
-            keep_rows=bool(self.rewards),
+            keep_rows=bool(self.rewards or self.own_tokenizers),
+            other_fields=[p.name for reward in self.rewards for p in reward.parameters],
         )
-        for model in self.models.values():
+        check_columns(self.rewards, table.columns, rows.name)
+        for model in self._reading_the_data:
             sources.check_fits(model, table.longest, table.highest_id)
         for line in table.report.lines():
             display.warn(line)
@@ -112,10 +128,12 @@ class Inputs:
 def needs_of(objective: Objective, named: Container[str]) -> dict[str, Needs]:
     """By role. The reference is the same kind of model as the policy, unless `setup` says."""
     # A model that the user names for a role takes that name from what the engine would give.
-    needs = {r: Needs() for r in roles(objective) if r not in (STATE, REWARDS) or r in named}
+    needs = {r: Needs() for r in roles(objective) if r not in SERVICES or r in named}
     for role in set(roles_of(objective, "setup")) - needs.keys():
         raise UsageError(f"`setup` takes models only. Ask for `{role}` in `prepare`.")
     call(objective, "setup", {role: Setup(each) for role, each in needs.items()})
+    if needs[POLICY].own_tokenizer or needs.get(REFERENCE, Needs()).own_tokenizer:
+        raise UsageError("use_own_tokenizer is for models other than the policy and the reference.")
     if REFERENCE in needs and REFERENCE not in roles_of(objective, "setup"):
         needs[REFERENCE] = needs[POLICY]
     return needs
@@ -123,9 +141,9 @@ def needs_of(objective: Objective, named: Container[str]) -> dict[str, Needs]:
 
 def _rewards(objective: Objective, settings: EvalSettings) -> tuple[Reward, ...]:
     asks = REWARDS in roles(objective) and REWARDS not in settings.role
-    if asks and not settings.reward:
+    if asks and needs_rewards(objective) and not settings.reward:
         raise UsageError(
-            f"{objective.name} needs a reward. Pass --reward NAME or FILE.py:FUNCTION."
+            f"{objective.name} needs a reward. Pass --reward MODEL, NAME or FILE.py:FUNCTION."
         )
     if settings.reward and not asks:
         raise UsageError(f"{objective.name} has no use for --reward.")

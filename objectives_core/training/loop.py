@@ -2,21 +2,32 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
+import torch
+
+from objectives_core.contract.objective import Objective, steps_per_batch
+from objectives_core.contract.schema import Schema
 from objectives_core.errors import NotFiniteError, TrainingError, UsageError, name_rows
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
 from objectives_core.training.optimizer import Optimizer
-from objectives_core.training.state import check_state
+from objectives_core.training.state import Snapshot
 
 
-def planned_steps(settings: TrainSettings, data: Split) -> int:
+def steps_per_epoch(objective: Objective, settings: TrainSettings, data: Split) -> int:
+    return data.batches_per_epoch(settings.batch_size) * steps_per_batch(objective)
+
+
+def planned_steps(objective: Objective, settings: TrainSettings, data: Split) -> int:
     batches = (settings.epochs or 1) * data.batches_per_epoch(settings.batch_size)
     # Rounded first, since 0.1 * 30 is a little more than 3.
-    steps = settings.steps or max(1, math.ceil(round(batches, 6)))
-    if (settings.warmup_steps or 0) >= steps:
+    steps = settings.steps or max(1, math.ceil(round(batches, 6))) * steps_per_batch(objective)
+    if (settings.warmup_steps or 0) >= steps and not settings.resume:
         raise UsageError(
             f"--warmup-steps {settings.warmup_steps} leaves none of the run's {steps} steps at the "
             "full rate. Lower it."
@@ -24,34 +35,91 @@ def planned_steps(settings: TrainSettings, data: Split) -> int:
     return steps
 
 
-def run_steps(
-    engine: Engine,
-    optimizer: Optimizer,
-    data: Split,
-    steps: int,
-    settings: TrainSettings,
-    evaluate: Callable[[], dict[str, float]],
-) -> Iterator[dict[str, float]]:
-    """Train, yielding each step's metrics as it ends."""
-    eval_every = settings.eval_every or data.batches_per_epoch(settings.batch_size)
-    draws = data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
+@dataclass
+class Loop:
+    """Row order and randomness follow from the seed and `step`, so no more need be saved."""
 
-    for step, (epoch, places) in zip(range(1, steps + 1), draws, strict=False):
-        start = time.perf_counter()
-        batch = data.table.batch(places, engine.device)
+    engine: Engine
+    optimizer: Optimizer
+    data: Split
+    settings: TrainSettings
+    step: int = 0
+    reused: tuple[Schema, dict[str, float]] | None = None
+    """The prepared batch and its mean rewards, while it has passes left."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """The completions that were rewarded in the last step."""
+    kept: dict[str, Snapshot] = field(default_factory=dict)
+    """The objective's state and `reused` as the last step left them. Empty during an update."""
+
+    def run(self, steps: int) -> Iterator[dict[str, float]]:
+        """Train, yielding each step's metrics as it ends."""
+        settings, passes = self.settings, steps_per_batch(self.engine.objective)
+        draws = self.data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
+        self._keep()
+        for epoch, places in islice(draws, self.step // passes, None):
+            batch = self.data.table.batch(places, self.engine.device)
+            for number in range(self.step % passes + 1, passes + 1):
+                if self.step >= steps:
+                    return
+                start = time.perf_counter()
+                metrics = self._step(batch, passes)
+                self.step += 1
+                self.reused = self.reused if number < passes else None
+                self._keep()
+                counts = {"step": self.step, "epoch": epoch} | (
+                    {"pass": number} if passes > 1 else {}
+                )
+                yield counts | metrics | {"seconds": time.perf_counter() - start}
+
+    def _step(self, batch: Schema, passes: int) -> dict[str, float]:
+        kept = self.kept
         try:
-            metrics = engine.accumulate(batch, step, data.table)
-            metrics |= optimizer.update(step)
+            metrics = self._within_memory(batch, passes)
+            self.kept = {}
+            return metrics | self.optimizer.update(self.step + 1)
         except TrainingError as error:
+            self.kept = kept
             rows = name_rows(sorted(batch.index.tolist()))
             advice = " Check those rows, or lower --learning-rate."
             raise TrainingError(
-                f"Stopped before step {step}, whose batch is {rows}. {error}"
+                f"Stopped before step {self.step + 1}, whose batch is {rows}. {error}"
                 + (advice if isinstance(error, NotFiniteError) else "")
             ) from error
-        check_state(engine.state)
-        metrics = {"step": step, "epoch": epoch, **metrics, "seconds": time.perf_counter() - start}
 
-        if step % eval_every == 0 or step == steps:
-            metrics |= {f"eval_{name}": value for name, value in evaluate().items()}
-        yield metrics
+    def _within_memory(self, batch: Schema, passes: int) -> dict[str, float]:
+        """The split never changes the gradient, so a step can be tried again with a finer one."""
+        while True:
+            try:
+                return self._gradient(batch, passes)
+            except torch.OutOfMemoryError:
+                if self.engine.ranks.count > 1:
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            self.optimizer.clear_gradients()
+            self.engine.halve_budget()
+            self.restore(
+                {name: kept.values(self.engine.device) for name, kept in self.kept.items()}
+            )
+
+    def _gradient(self, batch: Schema, passes: int) -> dict[str, float]:
+        engine, step, table = self.engine, self.step + 1, self.data.table
+        judge = engine.judge(table)
+        self.samples = judge.samples if judge else []
+        if passes == 1:
+            return engine.accumulate(batch, step, table, judge=judge)
+        if self.reused is None:
+            prepared = engine.prepared(batch, step, table, judge=judge)
+            self.reused = prepared, judge.means() if judge else {}
+        prepared, rewards = self.reused
+        return engine.accumulate(prepared, step, table, prepared=True) | rewards
+
+    def restore(self, values: dict[str, Any]) -> None:
+        self.engine.state.clear()
+        self.engine.state.update(values["state"])
+        self.reused = values["batch"]
+
+    def _keep(self) -> None:
+        self.kept = {
+            "state": Snapshot.of(self.engine.state, "state"),
+            "batch": Snapshot.of(self.reused, "The batch from `prepare`"),
+        }

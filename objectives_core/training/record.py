@@ -13,9 +13,8 @@ from objectives_core.training.batches import Split
 from objectives_core.training.inputs import Inputs
 
 
-def record_of(
-    inputs: Inputs, settings: TrainSettings, chosen: dict[str, Any], rows: Split
-) -> dict[str, Any]:
+def record_of(inputs: Inputs, settings: TrainSettings, rows: Split) -> dict[str, Any]:
+    """All that is known before the models load."""
     reference = inputs.models.get(REFERENCE, inputs.models[POLICY])
     given = dict(settings)
     for name in ("data", "eval_data"):
@@ -27,8 +26,11 @@ def record_of(
         # A loaded model may differ from the one that its name leads to.
         "reference": reference.name if reference.loaded is None else None,
         "settings": _plain(given),
-        "chosen": chosen,
+        "chosen": {"max_length": inputs.max_length, "chat": rows.table.has_conversations},
         "rows": rows.table.report.counts() | {"trained_on": len(rows)},
+        "data": rows.table.fingerprint,
+        "rewards": [f"{reward.weight:g}*{reward.label}" for reward in inputs.rewards],
+        "finished": False,
     }
 
 

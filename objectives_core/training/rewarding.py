@@ -1,52 +1,57 @@
-"""Run reward functions on decoded completions. They see text and columns, never token ids."""
+"""Run rewards on decoded completions. They see text and columns, never the policy's token ids."""
 
+import asyncio
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from objectives_core import registry
-from objectives_core.contract.rewards import RewardFunction, Rewards, reward_name
-from objectives_core.contract.sums import term_labels
+from objectives_core.contract.model import Model
+from objectives_core.contract.rewards import Rewards
 from objectives_core.contract.tokens import Tokens, sequences_of
 from objectives_core.data.table import TokenTable
-from objectives_core.errors import TrainingError, UsageError, described_error, name_rows
+from objectives_core.errors import RewardError, UsageError, described_error, name_rows
+from objectives_core.models.shared import Shared
+from objectives_core.models.vocabulary import decode_reply
+from objectives_core.training.reward_lookup import Reward
+from objectives_core.training.reward_models import RewardModel
+
+Arguments = dict[str, list[Any]]
 
 
-@dataclass(frozen=True)
-class Reward:
-    label: str
-    weight: float
-    function: RewardFunction
-
-
-def find_rewards(given: Sequence[Any]) -> tuple[Reward, ...]:
-    """Each is a function, or text such as "name" or "0.5*file.py:function"."""
-    found: list[tuple[float, Any]] = []
-    for each in given:
-        terms = registry.parse(each) if isinstance(each, str) else []
-        found += [(w, registry.find(name, "reward").value) for w, name in terms] or [(1.0, each)]
-    labels = term_labels([reward_name(function) for _, function in found])
-    return tuple(Reward(label, *each) for label, each in zip(labels, found, strict=True))
+def check_columns(rewards: Sequence[Reward], columns: Collection[str], source: str) -> None:
+    for reward in rewards:
+        for p in reward.parameters:
+            required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if required and p.name not in ("prompts", "completions", *columns):
+                raise UsageError(
+                    f"The reward {reward.label} takes `{p.name}`, which is not a column of "
+                    f"{source}. A reward gets `prompts`, `completions` and: "
+                    f"{', '.join(sorted(columns))}. Name a column with --column {p.name}=COLUMN."
+                )
 
 
 class Judge(Rewards):
-    """It keeps what it has given, for the metrics."""
+    """It keeps what it has given, for the metrics and the log of completions."""
 
-    def __init__(self, rewards: Sequence[Reward], table: TokenTable, tokenizer: Any) -> None:
-        self._rewards, self._table, self._tokenizer = rewards, table, tokenizer
+    def __init__(
+        self, rewards: Sequence[Reward], table: TokenTable, policy: Model, shared: Shared
+    ) -> None:
+        self._rewards, self._table, self._policy, self._shared = rewards, table, policy, shared
         self._given: defaultdict[str, list[float]] = defaultdict(list)
+        self.samples: list[dict[str, Any]] = []
 
     def means(self) -> dict[str, float]:
         return {
-            f"reward/{label}": sum(values) / len(values) if values else math.nan
-            for label, values in self._given.items()
+            name: sum(values) / len(values) if values else math.nan
+            for name, values in self._given.items()
         }
 
     def __call__(self, completions: Tokens, index: Tensor) -> Tensor:
@@ -54,57 +59,93 @@ class Judge(Rewards):
             raise UsageError(
                 "`rewards` takes a field of one completion per row, and their `index`."
             )
+        if self._shared.ranks.count > 1 and not self._shared.whole_batch:
+            raise UsageError("With several processes, call `rewards` in `prepare`, not in `loss`.")
         rows = index.tolist()
-        arguments = self._arguments(completions, rows)
-        each = []
-        for reward in self._rewards:
-            values = _checked(reward, arguments, rows)
-            self._given[reward.label] += [value for value in values if not math.isnan(value)]
-            each.append(reward.weight * torch.tensor(values))
-        stacked = torch.stack(each)
-        return stacked.nansum(0).masked_fill(stacked.isnan().all(0), math.nan).to(index.device)
+        arguments, texts = self._arguments(completions, rows)
+        each = {r.label: self._values(r, arguments, texts, rows) for r in self._rewards}
+        for label, values in each.items():
+            self._given[f"reward/{label}"] += [x for x in values if not math.isnan(x)]
+        stacked = torch.stack([r.weight * torch.tensor(each[r.label]) for r in self._rewards])
+        total = stacked.nansum(0).masked_fill(stacked.isnan().all(0), math.nan)
+        for n, truncated in enumerate(self._policy.truncated(completions).tolist()):
+            sample = {"row": rows[n] + 1, "prompt": arguments["prompts"][n], "completion": texts[n]}
+            sample |= {"truncated": truncated, "reward": total[n].item()}
+            self.samples.append(sample | {f"reward/{k}": values[n] for k, values in each.items()})
+        return total.to(index.device)
 
-    def _arguments(self, completions: Tokens, rows: list[int]) -> dict[str, list[Any]]:
-        given = self._table.as_given(rows)
-        names = dict.fromkeys(name for _, columns in given for name in columns)
-        arguments = {name: [columns.get(name) for _, columns in given] for name in names}
+    def _values(
+        self, reward: Reward, arguments: Arguments, texts: list[str], rows: list[int]
+    ) -> list[float]:
+        """With NaN where the reward does not apply."""
+        found: Sequence[float | None]
+        if isinstance(reward.source, RewardModel):
+            found, cut = reward.source.score(arguments["prompts"], texts, rows)
+            self._given[f"cut/{reward.label}"] += cut
+        else:
+            # On one rank, so that all agree even if it is random.
+            found = self._shared.ranks.on_main(partial(_guarded, reward, arguments, rows))
+        what = f"The reward {reward.label}"
+        if len(found) != len(rows):
+            raise RewardError(
+                f"{what} gave {len(found)} values for {len(rows)} completions, "
+                f"of {name_rows(sorted(set(rows)))}."
+            )
+        pairs = zip(rows, found, strict=True)
+        most = torch.finfo(torch.float32).max
+        if bad := {row for row, value in pairs if value is not None and not abs(value) <= most}:
+            raise RewardError(
+                f"{what} is not finite on {name_rows(sorted(bad))}. "
+                "Give None where it does not apply."
+            )
+        return [math.nan if value is None else value for value in found]
+
+    def _arguments(self, completions: Tokens, rows: list[int]) -> tuple[Arguments, list[str]]:
+        given, tokenizer = self._table.as_given(rows), self._policy.tokenizer
+        arguments = {name: [row.get(name) for _, row in given] for name in self._table.columns}
         arguments |= {"prompts": [], "completions": []}
+        texts = []
         for (prompt, _), sequence in zip(given, sequences_of(completions), strict=True):
             start = sequence.scored[0] if len(sequence.scored) else len(sequence.ids)
-            context = sequence.ids[:start].tolist()
-            before, whole = map(self._decode, (context, context + sequence.targets.tolist()))
-            # Decoded after its prompt, as some tokenizers drop the space at the start of a text.
-            text = (
-                whole[len(before) :]
-                if whole.startswith(before)
-                else self._decode(sequence.targets.tolist())
-            )
+            context, reply = sequence.ids[:start].tolist(), sequence.targets.tolist()
+            texts.append(text := decode_reply(tokenizer, context, reply, skip_special_tokens=True))
+            if prompt is None:
+                prompt = tokenizer.decode(context, skip_special_tokens=True)
             as_turn = [{"role": "assistant", "content": text}]
-            arguments["prompts"].append(before if prompt is None else prompt)
+            arguments["prompts"].append(prompt)
             arguments["completions"].append(as_turn if isinstance(prompt, list) else text)
-        return arguments
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return arguments, texts
 
 
-def _checked(reward: Reward, arguments: dict[str, list[Any]], rows: list[int]) -> list[float]:
-    """The function's values, with NaN for each None."""
-    accepted = inspect.signature(reward.function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        arguments = {name: values for name, values in arguments.items() if name in accepted}
-    what = f"The reward {reward.label}"
+def _guarded(reward: Reward, arguments: Arguments, rows: list[int]) -> list[float | None]:
     try:
-        values = [None if x is None else float(x) for x in reward.function(**deepcopy(arguments))]
+        return _called(reward, arguments)
     except Exception as error:
-        reason = described_error(error)
-        where = name_rows(sorted(set(rows)))
-        raise TrainingError(f"{what} failed on {where}, with {reason}.") from error
-    if len(values) != len(rows):
-        raise TrainingError(f"{what} gave {len(values)} values for {len(rows)} completions.")
-    pairs = zip(rows, values, strict=True)
-    if bad := {row for row, value in pairs if value is not None and not math.isfinite(value)}:
-        raise TrainingError(
-            f"{what} is not finite on {name_rows(sorted(bad))}. Give None where it does not apply."
-        )
-    return [math.nan if value is None else value for value in values]
+        where = name_rows(_culprits(reward, arguments, rows, type(error)))
+        raise RewardError(
+            f"The reward {reward.label} failed on {where}, with {described_error(error)}."
+        ) from error
+
+
+def _culprits(reward: Reward, arguments: Arguments, rows: list[int], kind: type) -> list[int]:
+    """The rows on which it fails alone too; all of them, if there is none."""
+    distinct, failing = sorted(set(rows)), []
+    for row in distinct if len(distinct) > 1 else []:
+        places = [place for place, each in enumerate(rows) if each == row]
+        try:
+            _called(reward, {name: [x[p] for p in places] for name, x in arguments.items()})
+        except Exception as error:
+            failing += [row] if type(error) is kind else []
+    return failing or distinct
+
+
+def _called(reward: Reward, arguments: Arguments) -> list[float | None]:
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in reward.parameters):
+        accepted = {parameter.name for parameter in reward.parameters}
+        arguments = {name: values for name, values in arguments.items() if name in accepted}
+    function: Any = reward.source
+    values = function(**deepcopy(arguments))
+    if inspect.iscoroutine(values):
+        with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is already running.
+            values = thread.submit(asyncio.run, values).result()
+    return [None if value is None else float(value) for value in values]

@@ -1,6 +1,8 @@
-"""An objective's `state` on disk: its shape as JSON, and its tensors as safetensors."""
+"""An objective's `state`, or a prepared batch, as JSON and tensors. Nothing is pickled."""
 
+import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,38 +12,55 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from objectives_core.contract.tokens import Tokens, sequences_of
+from objectives_core.contract.pattern import Wiring
+from objectives_core.contract.schema import Schema
+from objectives_core.contract.tokens import Tokens, TokenSequence, rows_of, shape_of, with_shape
 from objectives_core.errors import UsageError, one_line
 
-FORMAT_VERSION = 1
-_SHAPE, _TENSORS = "state.json", "state.safetensors"
+# Format 1 lacks the kinds "field", "array" and "batch", and has "tokens" for a field.
+FORMAT_VERSION = 2
 
 
-def check_state(state: dict[str, Any]) -> None:
-    """Refuse now what could not be saved later."""
-    _encode(state, {}, "state")
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A copy of some values, which later changes to them do not reach."""
+
+    shape: Any
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, value: Any, what: str) -> "Snapshot":
+        """Refuses what could not be saved."""
+        tensors: dict[str, Tensor] = {}
+        return cls(_encode(value, tensors, what), tensors)
+
+    def values(self, device: torch.device) -> Any:
+        return _decode(self.shape, self.tensors, device)
+
+    def save(self, folder: Path, name: str) -> None:
+        save_file(self.tensors, folder / f"{name}.safetensors")
+        text = json.dumps({"format": FORMAT_VERSION, "state": self.shape})
+        (folder / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+
+
+def load_values(folder: Path, name: str, device: torch.device) -> Any:
+    path = folder / f"{name}.json"
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        if saved["format"] > FORMAT_VERSION:
+            raise ValueError("a newer objectives-core wrote it")
+        return _decode(saved["state"], load_file(path.with_suffix(".safetensors")), device)
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise UsageError(f"{path} cannot be read: {one_line(error)}.") from error
 
 
 def save_state(state: dict[str, Any], folder: Path) -> None:
-    if not state:
-        return
-    tensors: dict[str, Tensor] = {}
-    shape = {"format": FORMAT_VERSION, "state": _encode(state, tensors, "state")}
-    copies = {k: t.cpu().clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
-    save_file(copies, folder / _TENSORS)
-    (folder / _SHAPE).write_text(json.dumps(shape) + "\n", encoding="utf-8")
+    if state:
+        Snapshot.of(state, "state").save(folder, "state")
 
 
 def load_state(folder: Path, device: torch.device) -> dict[str, Any]:
-    if not (folder / _SHAPE).is_file():
-        return {}
-    try:
-        shape = json.loads((folder / _SHAPE).read_text(encoding="utf-8"))
-        if shape["format"] > FORMAT_VERSION:
-            raise ValueError("a newer objectives-core wrote it")
-        return dict(_decode(shape["state"], load_file(folder / _TENSORS), device))
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise UsageError(f"{folder / _SHAPE} cannot be read: {one_line(error)}.") from error
+    return dict(load_values(folder, "state", device)) if (folder / "state.json").is_file() else {}
 
 
 def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
@@ -56,30 +75,75 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
         items = [_encode(item, tensors, f"{where}[{n}]") for n, item in enumerate(value)]
         return {type(value).__name__: items}
     if isinstance(value, Tensor) and not value.requires_grad:
-        tensors[name := str(len(tensors))] = value
+        name = str(len(tensors))
+        tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         return {"tensor": [name, value.device.type == "cpu"]}
-    if isinstance(value, Tokens) and value.lengths.ndim == 1:
-        sequences = sequences_of(value)
-        if not any(sequence.wiring for sequence in sequences):
-            rows = [(torch.from_numpy(s.ids), torch.from_numpy(s.scored)) for s in sequences]
-            return {"tokens": _encode(rows, tensors, where)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+        return {"array": _encode(torch.from_numpy(value.copy()), tensors, where)}
+    if isinstance(value, Tokens):
+        rows = [[_parts(sequence) for sequence in row] for row in rows_of(value)]
+        return {"field": _encode((rows, shape_of(value)), tensors, where)}
+    if isinstance(value, Schema):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"batch": [_title(type(value)), _encode(fields, tensors, where)]}
     raise UsageError(
         f"{where} holds a {type(value).__name__} that cannot be saved. Keep to numbers, text, "
-        "detached tensors and Tokens of one sequence per row, in dicts, lists and tuples."
+        "detached tensors, arrays and Tokens, in dicts, lists and tuples."
     )
+
+
+def _parts(sequence: TokenSequence) -> list[Any]:
+    wiring = sequence.wiring
+    pattern = [wiring.positions, wiring.sees, wiring.targets] if wiring else []
+    return [sequence.ids, sequence.scored, *pattern]
 
 
 def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, contents),) = value.items()
-    if kind == "tensor":
-        name, on_cpu = contents
-        return tensors[name] if on_cpu else tensors[name].to(device)
-    if kind == "tokens":
-        rows = _decode(contents, tensors, device)
-        flags = [np.isin(np.arange(len(ids)), scored).tolist() for ids, scored in rows]
-        return Tokens([ids.tolist() for ids, _ in rows], flags, device=device)
-    if kind == "dict":
-        return {_decode(k, tensors, device): _decode(v, tensors, device) for k, v in contents}
-    return {"list": list, "tuple": tuple}[kind](_decode(x, tensors, device) for x in contents)
+
+    def inner(part: Any) -> Any:
+        return _decode(part, tensors, device)
+
+    match kind:
+        case "tensor":
+            name, on_cpu = contents
+            return tensors[name].to("cpu" if on_cpu else device, copy=True)
+        case "array":
+            return inner(contents).numpy()
+        case "field":
+            rows, shape = inner(contents)
+            return with_shape(tuple(tuple(_sequence(*s) for s in r) for r in rows), shape, device)
+        case "tokens":
+            rows = inner(contents)
+            flags = [np.isin(np.arange(len(ids)), scored).tolist() for ids, scored in rows]
+            return Tokens([ids.tolist() for ids, _ in rows], flags, device=device)
+        case "batch":
+            fields = inner(contents[1])
+            return _schema_called(contents[0], list(fields))(**fields)
+        case "dict":
+            return {inner(key): inner(item) for key, item in contents}
+    return {"list": list, "tuple": tuple}[kind](map(inner, contents))
+
+
+def _sequence(ids: Any, scored: Any, *pattern: Any) -> TokenSequence:
+    return TokenSequence(ids, scored, Wiring(*pattern) if pattern else None)
+
+
+def _title(schema: type) -> str:
+    return f"{schema.__module__}:{schema.__qualname__}"
+
+
+def _schema_called(title: str, fields: list[str]) -> type[Schema]:
+    """Among the classes that exist already: a saved name never causes an import."""
+
+    def descendants(cls: type[Schema]) -> Iterator[type[Schema]]:
+        for child in reversed(cls.__subclasses__()):
+            yield child
+            yield from descendants(child)
+
+    for schema in descendants(Schema):
+        if _title(schema) == title and [f.name for f in dataclasses.fields(schema)] == fields:
+            return schema
+    raise ValueError(f"its batch is a {title}, which the objective does not define")

@@ -1,11 +1,12 @@
 """Sums over micro-batches and batches, divided once by their whole count."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 
 from torch import Tensor
 
 from objectives_core.contract.loss import Loss, Sum, parts_of
 from objectives_core.errors import UsageError
+from objectives_core.models.ranks import Ranks
 
 # The engine's own keys in metrics.jsonl.
 _RESERVED = {"loss", "step", "epoch", "learning_rate", "grad_norm", "seconds"}
@@ -25,6 +26,12 @@ class Tally:
     def start_batch(self, rows: int) -> None:
         self._batch_counts.append({})
         self._rows, self._metric_names = rows, None
+
+    def add_part(self, name: str, value: Tensor, rows: int) -> Tensor:
+        """Add to the loss a value of a whole micro-batch, which counts once for each row."""
+        part = Sum(value.expand(rows), None)
+        self._add(name, part)
+        return self._add("loss", part)
 
     def add(self, loss: Loss) -> Tensor:
         """Record a micro-batch, and return its share of the batch's loss."""
@@ -47,9 +54,13 @@ class Tally:
         self._sums[name, counted] += part.per_row.detach().double().sum()
         return part.per_row.sum() / max(count, 1)
 
-    def means(self) -> dict[str, float]:
+    def means(self, ranks: Ranks) -> dict[str, float]:
+        """A count is already the whole batch's, but a rank with no micro-batch has not seen it."""
+        sums = {key: float(total) for key, total in self._sums.items()}
+        every_sum, every_count = zip(*ranks.gather((sums, self._batch_counts)), strict=True)
+        batches = [ChainMap(*counts) for counts in zip(*every_count, strict=True)]
         means: defaultdict[str, float] = defaultdict(float, loss=0.0)
-        for key, total in self._sums.items():
-            count = sum(counts.get(key, 0) for counts in self._batch_counts)
-            means[key[0]] += float(total) / max(count, 1)
+        for key in dict.fromkeys(key for each in every_sum for key in each):
+            count = sum(counts.get(key, 0) for counts in batches)
+            means[key[0]] += sum(each.get(key, 0.0) for each in every_sum) / max(count, 1)
         return dict(means)

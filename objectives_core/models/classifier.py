@@ -1,0 +1,56 @@
+"""A reward model's outputs for lists of its own token ids, as it gives them for each alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from objectives_core.contract.tokens import TokenSequence
+from objectives_core.models.layout import Layout, split_among
+from objectives_core.models.ranks import Ranks
+from objectives_core.models.scorer import own_scores
+from objectives_core.models.selfcheck import probe_ids, true_float32, values_differ
+
+
+class Classifier:
+    """It runs in float32 whatever the run's precision, so that a reward has one value."""
+
+    def __init__(self, module: Any, budget: int, ranks: Ranks) -> None:
+        self._module, self._budget, self._ranks = module, budget, ranks
+        self._device = next(module.parameters()).device
+        self._pad = module.config.get_text_config().pad_token_id
+        self.padded = self._pad is not None and self._padding_is_harmless()
+
+    def __call__(self, rows: Sequence[list[int]]) -> Tensor:
+        """`[rows, labels]`, on the CPU."""
+        sequences = [[TokenSequence.of(ids, ())] for ids in rows]
+        budget = self._budget if self.padded else 1
+        groups = split_among(self._ranks.count, sequences, Layout.PLAIN, budget)[self._ranks.index]
+
+        def work() -> dict[int, list[float]]:
+            results = ((group, self._run([rows[row] for row in group])) for group in groups)
+            return {r: x for g, found in results for r, x in zip(g, found.tolist(), strict=True)}
+
+        found = {row: x for part in self._ranks.each(work) for row, x in part.items()}
+        return torch.tensor([found[row] for row in range(len(rows))])
+
+    def _run(self, rows: Sequence[list[int]]) -> Tensor:
+        width = max(map(len, rows))
+        ids = [row + [self._pad] * (width - len(row)) for row in rows]
+        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+        with torch.no_grad(), true_float32(self._device):
+            return own_scores(
+                self._module,
+                input_ids=torch.tensor(ids, device=self._device),
+                attention_mask=torch.tensor(mask, device=self._device),
+            ).float()
+
+    def _padding_is_harmless(self) -> bool:
+        ids = [token for token in probe_ids(self._module) if token != self._pad]
+        rows = [ids[:12], ids[12:15]]
+        alone = torch.cat([self._run([row]) for row in rows])
+        try:
+            return not values_differ(self._run(rows), alone)
+        except (IndexError, RuntimeError, ValueError):
+            return False

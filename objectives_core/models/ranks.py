@@ -1,0 +1,110 @@
+"""The processes of a run. One process is the case in which nothing is sent."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor, distributed, nn
+
+from objectives_core.errors import TrainingError, UsageError
+
+T = TypeVar("T")
+_BUCKET_ELEMENTS = 2**24
+
+
+class Pace(Protocol):
+    """Keeps the ranks' model passes in step, where a pass is a collective."""
+
+    def backward(self, loss: Tensor) -> None: ...
+
+    def finish(self) -> None:
+        """Return once no rank has a pass left."""
+        ...
+
+
+class _OwnPace:
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def finish(self) -> None:
+        pass
+
+
+class Ranks:
+    def __init__(self, count: int = 1, index: int = 0) -> None:
+        self.count, self.index, self.is_main = count, index, index == 0
+        self.pace: Pace = _OwnPace()
+
+    @classmethod
+    def join(cls, device: torch.device) -> "Ranks":
+        """Those that torchrun or accelerate started."""
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return cls()
+        if missing := [name for name in ("RANK", "MASTER_ADDR") if name not in os.environ]:
+            raise UsageError(
+                f"WORLD_SIZE asks for several processes, but {missing[0]} is not set. "
+                "Start them with torchrun or accelerate launch, or unset WORLD_SIZE."
+            )
+        state = PartialState(cpu=device.type == "cpu")
+        return cls(state.num_processes, state.process_index)
+
+    def gather(self, value: T) -> list[T]:
+        return [value] if self.count == 1 else list(gather_object([value]))
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error of this project's on one rank is raised on all.
+
+        Any other ends its process, and the launcher then ends the job.
+        """
+        if self.count == 1:
+            return [work()]
+        result: Any
+        try:
+            result = work()
+        except (UsageError, TrainingError) as error:
+            result = error
+        self.pace.finish()
+        results = self.gather(result)
+        for found in results:
+            if isinstance(found, UsageError | TrainingError):
+                raise found
+        return results
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        results: list[Any] = self.each(work if self.is_main else lambda: None)
+        return results[0]  # type: ignore[no-any-return]
+
+    def total(self, value: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        if self.count > 1:
+            distributed.all_reduce(value)
+        return value
+
+    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Each rank's share is already divided by the whole batch's count, so they add up."""
+        if self.count == 1 or not parameters:
+            return
+        has = [parameter.grad is not None for parameter in parameters]
+        somewhere = self.total(torch.tensor(has, device=parameters[0].device).float()).tolist()
+        gradients = []
+        for parameter in (p for p, ranks in zip(parameters, somewhere, strict=True) if ranks):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        for bucket in _buckets(gradients):
+            flat = self.total(torch.cat([gradient.flatten() for gradient in bucket]))
+            for each, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+                each.copy_(part.view(each.shape))
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for number, tensor in enumerate(tensors, 1):
+        bucket.append(tensor)
+        size += tensor.numel()
+        if size >= _BUCKET_ELEMENTS or number == len(tensors):
+            yield bucket
+            bucket, size = [], 0

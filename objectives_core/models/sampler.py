@@ -1,0 +1,99 @@
+"""The verb `sample`: requests, grouped by the budget and dealt to the ranks."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from objectives_core.contract.randomness import new_stream
+from objectives_core.contract.tokens import Ints, Tokens, sequences_of
+from objectives_core.errors import UsageError
+from objectives_core.models import sampling
+from objectives_core.models.abilities import cache_problem
+from objectives_core.models.layout import deal
+from objectives_core.models.runner import Runner
+from objectives_core.models.shared import Shared, Vocabulary
+
+# A key-value cache is this many times smaller than what a pass keeps for backward.
+_SAMPLING_BUDGETS = 16
+
+
+class Sampler:
+    def __init__(self, runner: Runner, role: str, vocabulary: Vocabulary, shared: Shared) -> None:
+        self._runner, self._role = runner, role
+        self._vocabulary, self._shared = vocabulary, shared
+
+    def sample(
+        self,
+        prompts: Tokens,
+        max_new_tokens: int,
+        temperature: float,
+        mixture: Sequence[tuple["Sampler", float]],
+    ) -> Tokens:
+        """`mixture` has every model that takes part, this one included, with its share."""
+        if max_new_tokens < 1 or not 0 <= temperature < math.inf:
+            raise UsageError("sample needs max_new_tokens from 1 and a temperature from 0.")
+        if not all(math.isfinite(share) for _, share in mixture):
+            raise UsageError("The shares in mixed_with must be finite.")
+        prompts.followed_by([[]] * len(prompts))  # It refuses lists and patterns.
+        requests = [self._request(each.ids, max_new_tokens) for each in sequences_of(prompts)]
+        ranks, mixture = self._shared.ranks, [part for part in mixture if part[1]]
+        if self._shared.whole_batch:
+            mine = _dealt(requests, ranks.count)[ranks.index]
+            parts = ranks.each(lambda: self._drawn(requests, mine, temperature, mixture))
+        else:
+            parts = [self._drawn(requests, range(len(requests)), temperature, mixture)]
+        completions = {row: ids for part in parts for row, ids in part.items()}
+        return prompts.followed_by([completions[row] for row in range(len(prompts))])
+
+    def _drawn(
+        self,
+        requests: Sequence[sampling.Request],
+        rows: Sequence[int],
+        temperature: float,
+        mixture: Sequence[tuple["Sampler", float]],
+    ) -> dict[int, list[int]]:
+        own, known = [requests[row] for row in rows], self._vocabulary
+        rules = sampling.Rules(temperature, known.stop_ids, known.size)
+        budget = _SAMPLING_BUDGETS * self._runner.limits.token_budget
+        drawn: dict[int, list[int]] = {}
+        for group in sampling.decoded_together(own, budget, known.max_length):
+            together = [own[number] for number in group]
+            longest = max(len(r.prompt) for r in together) + max(r.most for r in together)
+            parts = [(sampler._decoder(longest), share) for sampler, share in mixture]
+            decoder = parts[0][0] if len(parts) == 1 else sampling.Mixture(parts)
+            with torch.no_grad():
+                completions = sampling.sample(decoder, together, rules)
+            drawn.update(zip((rows[number] for number in group), completions, strict=True))
+        return drawn
+
+    def _decoder(self, longest: int) -> sampling.Decoder:
+        cached = longest < (self._runner.plan.alone_from or math.inf) and self._cache_works
+        return (sampling.Cached if cached else sampling.Rereading)(self._runner)
+
+    def _request(self, prompt: Ints, max_new_tokens: int) -> sampling.Request:
+        max_length = self._vocabulary.max_length
+        if not 0 < len(prompt) < max_length:
+            raise UsageError(
+                f"A prompt to sample from has {len(prompt)} tokens; it needs at least 1, and "
+                f"fewer than --max-length {max_length}."
+            )
+        generator = new_stream(self._role.encode() + prompt.tobytes(), self._runner.device)
+        return sampling.Request(prompt, min(max_new_tokens, max_length - len(prompt)), generator)
+
+    @cached_property
+    def _cache_works(self) -> bool:
+        if problem := cache_problem(self._runner):
+            self._shared.warn(f"The {self._role} samples slowly, with no cache, as {problem}.")
+        return problem is None
+
+
+def _dealt(requests: Sequence[sampling.Request], ranks: int) -> list[list[int]]:
+    """Requests with one prompt go to one rank, which reads it once."""
+    alike: dict[bytes, list[int]] = {}
+    for number, request in enumerate(requests):
+        alike.setdefault(request.prompt.tobytes(), []).append(number)
+    groups = list(alike.values())
+    hands = deal([len(group) * requests[group[0]].tokens for group in groups], ranks)
+    return [sorted(number for each in hand for number in groups[each]) for hand in hands]

@@ -1,0 +1,30 @@
+"""What the models of a run have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from objectives_core.models.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Models that read the same token ids have the same one."""
+
+    tokenizer: Any
+    max_length: int
+    stop_ids: frozenset[int]
+    size: int
+    """The ids that every one of these models has."""
+
+
+@dataclass
+class Shared:
+    warn: Callable[[str], None]
+    ranks: Ranks
+    # The rest is set for each batch.
+    updates: int = 0
+    whole_batch: bool = False
+    """Every rank makes the same requests, so each can do a part."""
+    encode_prompts: Callable[[Any, Sequence[int]], list[list[int]]] | None = None
+    """From a tokenizer and some rows' `index` to their prompts."""

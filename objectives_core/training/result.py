@@ -1,0 +1,65 @@
+"""What a finished run leaves: the model, and the objective's state and parameters."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_model, save_model
+
+from objectives_core.errors import UsageError, one_line
+from objectives_core.models import weights
+from objectives_core.models.sources import ModelSource, is_peft_model
+from objectives_core.training.checkpoints import flush_to_disk
+from objectives_core.training.display import Display
+from objectives_core.training.engine import Engine
+from objectives_core.training.state import load_state, save_state
+
+_PARAMETERS = "parameters.safetensors"
+
+
+def save_result(engine: Engine, module: Any, folder: Path) -> None:
+    if is_peft_model(module) and weights.has_own_base(module):
+        # The original base lacks the head or tokens that the objective added.
+        weights.without_adapter(module).save_pretrained(folder)
+        module.active_peft_config.base_model_name_or_path = str(folder.resolve())
+        module.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        module.save_pretrained(folder)
+    engine.policy.tokenizer.save_pretrained(folder)
+    save_state(engine.state, folder)
+    if engine.parameters is not None:
+        save_model(engine.parameters, str(folder / _PARAMETERS))
+    for path in folder.glob("*.safetensors"):
+        flush_to_disk(path)
+    if not is_peft_model(module):
+        # An adapter that is trained on this object next must name these weights as its base.
+        module.name_or_path = module.config.name_or_path = str(folder.resolve())
+
+
+def load_objectives_own(engine: Engine, folder: Path) -> None:
+    engine.state.update(load_state(folder, engine.device))
+    if engine.parameters is not None:
+        try:
+            load_model(engine.parameters, folder / _PARAMETERS)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise UsageError(
+                f"{folder / _PARAMETERS} cannot be read: {one_line(error)}."
+            ) from error
+
+
+def check_saveable(policy: ModelSource, lora: bool, display: Display) -> None:
+    """Say now what would go wrong with the result of training a loaded model."""
+    if policy.loaded is None or policy.has_adapter or policy.needs.score_head:
+        return
+    if lora:
+        base = f"name {policy.name} as its base" if policy.name else "name no base"
+        display.warn(
+            f"The adapter will {base}. If the loaded model is not saved there as it is now, "
+            "save it and train from its folder, or load the adapter onto it yourself."
+        )
+        return
+    try:
+        policy.loaded.generation_config.validate(strict=True)
+    except ValueError as error:
+        reason = " ".join(str(error).split())
+        raise UsageError(f"The model could not be saved after training. {reason}") from error
