@@ -11,20 +11,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import objectives_core as oc
 
 POLICY = "distilbert/distilgpt2"
 REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
-WORDS, HELD_OUT, NEW_TOKENS = 4, 128, 16
+WORDS, HELD_OUT, NEW_TOKENS = 4, 64, 16
 LEAST_LIFT, MOST_SECONDS = 0.25, 15 * 60
 # Each batch has 32 completions.
 RUNS: dict[str, dict[str, Any]] = {
-    "grpo": {"batch_size": 8, "steps": 40, "set": {"num_generations": 4, "beta": 0.02}},
-    "rloo": {"batch_size": 8, "steps": 40, "set": {"num_generations": 4, "beta": 0.02}},
-    "ppo": {"batch_size": 32, "steps": 80, "set": {"passes": 2, "kl_coef": 0.02}},
-    "online-dpo": {"batch_size": 16, "steps": 40, "set": {}},
+    "grpo": {"batch_size": 8, "steps": 24, "set": {"num_generations": 4, "beta": 0.02}},
+    "rloo": {"batch_size": 8, "steps": 24, "set": {"num_generations": 4, "beta": 0.02}},
+    "ppo": {"batch_size": 32, "steps": 48, "set": {"passes": 2, "kl_coef": 0.02}},
+    "online-dpo": {"batch_size": 16, "steps": 24, "set": {}},
 }
 
 
@@ -52,13 +53,18 @@ def run(name: str, rows: list[dict[str, str]], folder: Path) -> dict[str, Any]:
         eval_data=rows[:HELD_OUT],
         output=folder / name,
         steps=options["steps"],
-        eval_every=options["steps"] // 4,
+        eval_every=options["steps"] // 2,
         lora=True,
         learning_rate=1e-3,
         **common,
     )
     judged = [line for line in trained.metrics if "eval_reward" in line]
+    size = len(trained.metrics) // 6
+    sixths = [trained.metrics[start : start + size] for start in range(0, 6 * size, size)]
     return {
+        "training": {
+            key: [mean(line[key] for line in part) for part in sixths] for key in ("reward", "kl")
+        },
         "steps": [0, *(line["step"] for line in judged)],
         "positive": [before["reward"], *(line["eval_reward"] for line in judged)],
         "kl": [before["kl"], *(line["eval_kl"] for line in judged)],

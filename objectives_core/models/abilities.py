@@ -10,7 +10,7 @@ from objectives_core.contract.pattern import Wiring
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.errors import one_line
 from objectives_core.models.runner import Runner, padded
-from objectives_core.models.sampling import Cached, Rereading
+from objectives_core.models.sampling import Decoder, Rereading
 from objectives_core.models.selfcheck import (
     FLOAT32,
     obstacle_to_flat_rows,
@@ -47,8 +47,8 @@ def pattern_problem(runner: Runner) -> str | None:
     return obstacle_to_flat_rows(runner.module) or _probed(runner, compare)
 
 
-def cache_problem(runner: Runner) -> str | None:
-    """Why sampling with the model's cache would not give its own distribution, if it would not."""
+def decoder_problem(runner: Runner, decoder: Callable[[Runner, int], Decoder]) -> str | None:
+    """Why sampling with this cache would not give the model's distribution, if it would not."""
 
     def compare(exact: Runner) -> str | None:
         ids = np.array(probe_ids(exact.module))
@@ -56,14 +56,15 @@ def cache_problem(runner: Runner) -> str | None:
         found, expected = (
             torch.cat(
                 [
-                    decoder.start(prompts),
-                    decoder.extend([0, 1, 2], [first, second, second]),
-                    decoder.extend([1, 2], [first, first]),
+                    each.start(prompts),
+                    each.extend([0, 1, 2], [first, second, second]),
+                    each.extend([1, 2], [first, first]),
+                    each.extend([1], [second]),
                 ]
             ).log_softmax(-1)
-            for decoder in (Cached(exact), Rereading(exact))
+            for each in (decoder(exact, 10), Rereading(exact))
         )
-        return "a padded batch changes its results" if values_differ(found, expected) else None
+        return "a cache changes its results" if values_differ(found, expected) else None
 
     return _probed(runner, compare)
 

@@ -5,8 +5,10 @@ Applied to each token's position in its own sequence, that rule gives the model'
 window or chunking, with no table of model names.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -28,8 +30,30 @@ class NotSupported(Exception):
     """This model does something that a flat layout cannot reproduce."""
 
 
-class SegmentIndex:
-    """A flat row's segments on the device. It travels as the forward keyword `segment_index`."""
+@dataclass(frozen=True)
+class Inputs:
+    """Of one attention call. The tensors are `[1, heads, tokens, width]`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    rule: "MaskRule"
+    scaling: float | None
+    softcap: float | None
+
+
+class Attending(ABC):
+    """Answers the attention calls of one pass. It travels as the forward keyword `attending`."""
+
+    calls = 0
+
+    @abstractmethod
+    def attend(self, given: Inputs) -> Tensor:
+        """`[1, tokens, heads, width]`."""
+
+
+class SegmentIndex(Attending):
+    """A flat row's segments on the device."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self.queries = [segment.length for segment in segments]
@@ -41,7 +65,17 @@ class SegmentIndex:
             None if s.sees is None else torch.where(torch.tensor(s.sees, device=device), 0, -inf)
             for s in segments
         ]
-        self.calls = 0
+
+    def attend(self, given: Inputs) -> Tensor:
+        segments = zip(
+            given.query.split(self.queries, dim=2),
+            self.keys_by_segment(given.key),
+            self.keys_by_segment(given.value),
+            self.patterns,
+            strict=True,
+        )
+        outputs = (_attend_segment(*s, given.rule, given.scaling, given.softcap) for s in segments)
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
     def keys_by_segment(self, states: Tensor) -> tuple[Tensor, ...]:
         # One gather and one split: slicing per segment would zero-fill a whole gradient each time.
@@ -60,13 +94,17 @@ class MaskRule:
     def is_causal(self) -> bool:
         return self._allows is causal_mask_function
 
+    def allows(self, query: Tensor, key: Tensor) -> Tensor:
+        """By positions, which have four axes."""
+        first = key.new_zeros(1, 1, 1, 1)
+        return self._allows(first, first, query, key)
+
     def additive(self, queries: int, keys: int, like: Tensor) -> Tensor:
         """`[queries, keys]`, for queries that are the last of the keys."""
         if (queries, keys) not in self._made:
             key = torch.arange(keys, device=like.device).view(1, 1, 1, keys)
             query = key[..., keys - queries :].transpose(2, 3)
-            first = key[..., :1]
-            allowed = self._allows(first, first, query, key)[0, 0]
+            allowed = self.allows(query, key)[0, 0]
             self._made[queries, keys] = torch.where(allowed, 0.0, -inf).to(like.dtype)
         return self._made[queries, keys]
 
@@ -84,26 +122,19 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    segment_index: SegmentIndex | None = None,
+    attending: Attending | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if segment_index is None or not isinstance(attention_mask, MaskRule):
+    if attending is None or not isinstance(attention_mask, MaskRule):
         raise NotSupported("its layers do not pass the layout and mask on to attention")
     for name, other in others.items():
         if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
             raise NotSupported(f"its attention takes an extra input, `{name}`")
-    segment_index.calls += 1
-    segments = zip(
-        query.split(segment_index.queries, dim=2),
-        segment_index.keys_by_segment(key),
-        segment_index.keys_by_segment(value),
-        segment_index.patterns,
-        strict=True,
-    )
-    outputs = [_attend_segment(*each, attention_mask, scaling, softcap) for each in segments]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+    output = attending.attend(Inputs(query, key, value, attention_mask, scaling, softcap))
+    attending.calls += 1
+    return output, None
 
 
 def _attend_segment(
@@ -127,13 +158,19 @@ def _attend_segment(
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     if softcap is not None and mask is not None:
-        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scaling is None else scaling)
-        scores = torch.tanh(scores / softcap) * softcap + mask
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        return capped(query, key, value, mask, scaling, softcap)
     grouped = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scaling, enable_gqa=grouped
     )
+
+
+def capped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None, cap: float
+) -> Tensor:
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    scores = torch.tanh(scores / cap) * cap + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

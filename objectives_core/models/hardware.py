@@ -74,6 +74,15 @@ def default_token_budget(device: torch.device, policy: Any, shards: int = 1) -> 
     return int(min(16384, max(512, free // 2 // per_token // 512 * 512)))
 
 
+def cached_per_activation(config: Any) -> int:
+    """How many tokens' keys and values take the memory that training needs for one token."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None)
+    shared_by = getattr(config, "num_key_value_heads", None)
+    both = isinstance(heads, int) and isinstance(shared_by, int)
+    return _ACTIVATION_BYTES * (heads // shared_by if both else 1) // 8  # type: ignore[operator]
+
+
 @contextmanager
 def reusing_freed_memory(device: torch.device) -> Iterator[None]:
     """Tell glibc to keep freed memory, or each large tensor page-faults in afresh."""

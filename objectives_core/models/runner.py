@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.models.attention import (
+    Attending,
     NotSupported,
     SegmentIndex,
     attention_configs,
@@ -161,19 +162,22 @@ class Runner(nn.Module):
         self, sequences: Sequence[TokenSequence], share: bool
     ) -> tuple[Tensor, list[Ints]]:
         row = flatten(sequences, share)
-        ids = self.tensor(row.ids[None])
         index = SegmentIndex(row.segments, self.device)
+        return self.flat_states(row.ids, row.positions, index), row.paths
+
+    def flat_states(self, ids: Ints, positions: Ints, attending: Attending) -> Tensor:
+        tokens = self.tensor(ids[None])
         states = self._states(
             self._segment_attention,
-            input_ids=ids,
+            input_ids=tokens,
             # With no mask, transformers would guess at a packing from the positions.
-            attention_mask=torch.ones_like(ids),
-            position_ids=self.tensor(row.positions[None]),
-            segment_index=index,
+            attention_mask=torch.ones_like(tokens),
+            position_ids=self.tensor(positions[None]),
+            attending=attending,
         )
-        if not index.calls:
+        if not attending.calls:
             raise NotSupported("it does not attend through transformers' attention interface")
-        return states, row.paths
+        return states
 
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
         inputs = {name: self.tensor(array) for name, array in padded(sequences).items()}

@@ -1,7 +1,7 @@
 """The verb `sample`: requests, grouped by the budget and dealt to the ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -10,13 +10,15 @@ from objectives_core.contract.randomness import new_stream
 from objectives_core.contract.tokens import Ints, Tokens, sequences_of
 from objectives_core.errors import UsageError
 from objectives_core.models import sampling
-from objectives_core.models.abilities import cache_problem
-from objectives_core.models.layout import deal
+from objectives_core.models.abilities import decoder_problem
+from objectives_core.models.decoding import Flat
+from objectives_core.models.hardware import cached_per_activation
+from objectives_core.models.layout import FLAT_LAYOUTS, deal
 from objectives_core.models.runner import Runner
 from objectives_core.models.shared import Shared, Vocabulary
 
-# A key-value cache is this many times smaller than what a pass keeps for backward.
-_SAMPLING_BUDGETS = 16
+NewDecoder = Callable[[Runner, int], sampling.Decoder]
+"""From a model and the length that its sequences can reach."""
 
 
 class Sampler:
@@ -56,7 +58,9 @@ class Sampler:
     ) -> dict[int, list[int]]:
         own, known = [requests[row] for row in rows], self._vocabulary
         rules = sampling.Rules(temperature, known.stop_ids, known.size)
-        budget = _SAMPLING_BUDGETS * self._runner.limits.token_budget
+        budget = (
+            cached_per_activation(self._runner.module.config) * self._runner.limits.token_budget
+        )
         drawn: dict[int, list[int]] = {}
         for group in sampling.decoded_together(own, budget, known.max_length):
             together = [own[number] for number in group]
@@ -69,8 +73,9 @@ class Sampler:
         return drawn
 
     def _decoder(self, longest: int) -> sampling.Decoder:
-        cached = longest < (self._runner.plan.alone_from or math.inf) and self._cache_works
-        return (sampling.Cached if cached else sampling.Rereading)(self._runner)
+        if longest < (self._runner.plan.alone_from or math.inf) and self._with_a_cache:
+            return self._with_a_cache(self._runner, longest)
+        return sampling.Rereading(self._runner)
 
     def _request(self, prompt: Ints, max_new_tokens: int) -> sampling.Request:
         max_length = self._vocabulary.max_length
@@ -83,10 +88,13 @@ class Sampler:
         return sampling.Request(prompt, min(max_new_tokens, max_length - len(prompt)), generator)
 
     @cached_property
-    def _cache_works(self) -> bool:
-        if problem := cache_problem(self._runner):
-            self._shared.warn(f"The {self._role} samples slowly, with no cache, as {problem}.")
-        return problem is None
+    def _with_a_cache(self) -> NewDecoder | None:
+        flat: list[NewDecoder] = [Flat] if self._runner.plan.layout in FLAT_LAYOUTS else []
+        for decoder in (*flat, lambda runner, _: sampling.Cached(runner)):
+            if (problem := decoder_problem(self._runner, decoder)) is None:
+                return decoder
+        self._shared.warn(f"The {self._role} samples slowly, with no cache, as {problem}.")
+        return None
 
 
 def _dealt(requests: Sequence[sampling.Request], ranks: int) -> list[list[int]]:

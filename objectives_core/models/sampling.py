@@ -1,6 +1,7 @@
 """Sampling from a model's own distribution. Its generation config has no say in it."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.models.layout import split_by_budget
@@ -48,7 +50,7 @@ class Cached:
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         self._keep(rows)
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._mask = pad(self._mask, (0, 1), value=1)
         return self._run(self._mask.new_tensor(tokens)[:, None])
 
     def _keep(self, rows: list[int]) -> None:
@@ -173,10 +175,18 @@ def sample(decoder: Decoder, requests: Sequence[Request], rules: Rules) -> list[
 
 
 def _draw(logits: Tensor, generators: list[torch.Generator], temperature: float) -> list[int]:
-    """The Gumbel-max draw, which rounding in the logits almost never changes."""
-    if temperature > 0:
-        noise = torch.empty_like(logits)
-        for row, generator in zip(noise, generators, strict=True):
-            row.exponential_(generator=generator)
-        logits = logits - temperature * noise.clamp_(min=1e-30).log_()
-    return logits.argmax(-1).tolist()
+    """Gumbel-max draws, which rounding in the logits almost never changes.
+
+    A block of ids is drawn first and then an id in it, which takes far fewer random numbers.
+    """
+    if temperature == 0:
+        return logits.argmax(-1).tolist()
+    rows, side = len(logits), math.isqrt(logits.shape[1] - 1) + 1
+    blocks = pad(logits, (0, side * side - logits.shape[1]), value=-math.inf)
+    blocks = blocks.sub_(logits.amax(-1, keepdim=True)).div_(temperature).view(rows, side, side)
+    noise = logits.new_empty(rows, 2, side)
+    for row, generator in zip(noise, generators, strict=True):
+        row.exponential_(generator=generator)
+    noise = noise.clamp_(min=1e-30).log_()
+    block = (blocks.exp().sum(-1).log_() - noise[:, 0]).argmax(-1)
+    return (block * side + (blocks[range(rows), block] - noise[:, 1]).argmax(-1)).tolist()

@@ -205,4 +205,6 @@ def start_line(engine: Engine, data: Split, batch_size: int, seed: int | None, b
     ).format(**how) + (
         f"; sharing saves {saved:,} of {separate:,} tokens ({saved / max(separate, 1):.0%}) "
         f"in the first {rows:,} rows."
+        if separate
+        else "."
     )
