@@ -39,6 +39,7 @@ def measure(job: Job, sides: dict[str, Side]) -> Iterator[tuple[str, Measurement
             saved = str(Path(folder, "model"))
             run_script("Adding a head", "score_head.py", [job.model, str(job.seed), saved], {})
             job = replace(job, model=saved)
+        job = replace(job, rollouts=str(Path(folder, "rollouts.json")))
         for name, side in sides.items():
             print(f"Running {side.label} {side.options or ''}", file=sys.stderr)
             result = Path(folder, f"{name}.json")

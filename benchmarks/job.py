@@ -3,10 +3,14 @@
 import json
 import resource
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Job:
     lora_r: int = 16
     lora_alpha: int = 32
     seed: int = 0
+    rollouts: str | None = None
+    """A file in which this project's side leaves its samples, for the others to train on."""
 
     def rows(self) -> list[dict[str, Any]]:
         wanted = self.steps * self.batch_size
@@ -33,7 +39,16 @@ class Job:
             rows = list(islice(json.load(file) if is_array else map(json.loads, file), wanted))
         if len(rows) < wanted:
             raise SystemExit(f"{self.data} has {len(rows)} rows; {self.steps} steps need {wanted}.")
-        return [from_alpaca(row) if {"instruction", "output"} <= set(row) else row for row in rows]
+        return [
+            from_alpaca(row) if {"instruction", "output"} <= set(row) else asked(row)
+            for row in rows
+        ]
+
+
+def asked(row: dict[str, Any]) -> dict[str, Any]:
+    if "question" not in row:
+        return row
+    return {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
 
 
 def from_alpaca(row: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +64,8 @@ class Measurement:
     step_seconds: list[float]
     losses: list[float]
     peak_bytes: int
+    sampling_seconds: list[float]
+    """The part of each step that went into sampling, if any did."""
 
 
 def read_request() -> tuple[Job, dict[str, Any]]:
@@ -56,7 +73,19 @@ def read_request() -> tuple[Job, dict[str, Any]]:
     return Job(**json.loads(sys.argv[1])), json.loads(sys.argv[2])
 
 
-def write_result(step_seconds: list[float], losses: list[float]) -> None:
+def timed(function: Callable[..., T], seconds: list[float], results: list[T]) -> Callable[..., T]:
+    def run(*args: Any, **kwargs: Any) -> T:
+        start = time.perf_counter()
+        results.append(function(*args, **kwargs))
+        seconds.append(time.perf_counter() - start)
+        return results[-1]
+
+    return run
+
+
+def write_result(step_seconds: list[float], losses: list[float], sampling: list[float]) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes = peak if sys.platform == "darwin" else peak * 1024
-    Path(sys.argv[3]).write_text(json.dumps(asdict(Measurement(step_seconds, losses, peak_bytes))))
+    Path(sys.argv[3]).write_text(
+        json.dumps(asdict(Measurement(step_seconds, losses, peak_bytes, sampling)))
+    )

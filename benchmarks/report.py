@@ -69,6 +69,11 @@ def show(benchmark: Benchmark, results: dict[str, Measurement], verdicts: list[V
         timed = result.step_seconds[WARM_UP_STEPS:]
         spread = f"{min(timed):.1f} to {max(timed):.1f}"
         print(f"{label}  {step_time(result):7.1f}  {spread:>13}  {result.peak_bytes / 1e9:7.2f}")
+    if all(result.sampling_seconds for result in results.values()):
+        print(f"\n{'':{width}}  {'sampling':>8}  {'update':>8}")
+        for label, result in rows.items():
+            sampling = statistics.mean(result.sampling_seconds[WARM_UP_STEPS:])
+            print(f"{label}  {sampling:8.1f}  {step_time(result) - sampling:8.1f}")
     print("\nLoss by step")
     for label, result in rows.items():
         print(f"{label}  " + "  ".join(f"{loss:.6f}" for loss in result.losses))

@@ -1,19 +1,28 @@
 """Run the job with this project. The options override its defaults."""
 
+import json
 import tempfile
+from pathlib import Path
 
 import objectives_core as oc
-from job import read_request, write_result
+from job import read_request, timed, write_result
+from objectives_core.models.handle import Handle
 from table import BENCHMARKS
 
 
 def main() -> None:
     job, options = read_request()
     benchmark = BENCHMARKS[job.benchmark]
+    hyperparameters, sampling = benchmark.hyperparameters, list[float]()
+    samples: list[oc.Tokens] = []
+    if benchmark.max_new_tokens:
+        hyperparameters = hyperparameters | {"max_new_tokens": benchmark.max_new_tokens}
+        options["reward"] = ["final_answer", "length_penalty"]
+        Handle.sample = timed(Handle.sample, sampling, samples)  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
             benchmark.objective,
-            set=benchmark.hyperparameters,
+            set=hyperparameters,
             model=job.model,
             teacher=job.teacher,
             data=job.rows(),
@@ -33,7 +42,10 @@ def main() -> None:
             lora_alpha=job.lora_alpha,
             **options,
         )
-    write_result([step["seconds"] for step in run.metrics], [step["loss"] for step in run.metrics])
+    if job.rollouts:
+        Path(job.rollouts).write_text(json.dumps([field.tolist() for field in samples]))
+    seconds, losses = ([step[key] for step in run.metrics] for key in ("seconds", "loss"))
+    write_result(seconds, losses, sampling)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Run the job with one of TRL's trainers. The options override TRL's own defaults."""
 
+import json
 import tempfile
 import time
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,7 +17,8 @@ from transformers import (
     TrainerCallback,
 )
 
-from job import Job, read_request, write_result
+from job import Job, read_request, timed, write_result
+from objectives_online.scoring import final_answer, length_penalty
 from table import BENCHMARKS
 
 
@@ -41,6 +44,20 @@ def by_length(job: Job) -> list[dict[str, Any]]:
     return [row for step in steps for row in sorted(step, key=lambda row: len(str(row)))]
 
 
+def train_on_shared_rollouts(trainer: Any, job: Job, seconds: list[float]) -> None:
+    """TRL samples, and is timed. It then trains on the other side's samples, so that the two
+    updates do the same work and their losses can be compared."""
+    sample = timed(trainer._generate_single_turn, seconds, [])
+    shared = Path(job.rollouts or "")
+    rollouts = json.loads(shared.read_text()) if shared.is_file() else []
+
+    def replaced(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        own, *rest = sample(*args, **kwargs)
+        return rollouts.pop(0) if rollouts else own, *rest
+
+    trainer._generate_single_turn = replaced
+
+
 def main() -> None:
     job, options = read_request()
     benchmark = BENCHMARKS[job.benchmark]
@@ -59,16 +76,21 @@ def main() -> None:
         rows = [
             {"messages": row.get("messages") or row["prompt"] + row["completion"]} for row in rows
         ]
-    timer = StepTimer()
+    timer, sampling, more = StepTimer(), list[float](), dict[str, Any]()
+    if benchmark.max_new_tokens:
+        options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}
+        more["reward_funcs"] = [final_answer, length_penalty()]
+    else:
+        options["max_length"] = job.max_length
+    sequences = job.batch_size * int(benchmark.hyperparameters.get("num_generations", 1))
     with tempfile.TemporaryDirectory() as output:
         config = config_class(
             output_dir=output,
             use_cpu=True,
             bf16=False,
-            max_length=job.max_length,
             max_steps=job.steps,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=job.batch_size // micro_batch,
+            gradient_accumulation_steps=sequences // micro_batch,
             learning_rate=job.learning_rate,
             lr_scheduler_type="constant",
             train_sampling_strategy="sequential",
@@ -83,6 +105,7 @@ def main() -> None:
         torch.manual_seed(job.seed)
         trainer = trainer_class(
             **models,
+            **more,
             args=config,
             train_dataset=Dataset.from_list(rows),
             processing_class=AutoTokenizer.from_pretrained(job.model),
@@ -95,9 +118,11 @@ def main() -> None:
             ),
             callbacks=[timer],
         )
+        if benchmark.max_new_tokens:
+            train_on_shared_rollouts(trainer, job, sampling)
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    write_result(timer.seconds, losses)
+    write_result(timer.seconds, losses, sampling)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ class Benchmark:
     """Both libraries know them by these names."""
     teacher: str | None = None
     score_head: bool = False
+    max_new_tokens: int | None = None
+    """Set if the objective samples."""
     tuned: dict[str, Side]
     """Which is fastest depends on the machine, so the fastest that runs counts."""
     speed_over_tuned: float
@@ -87,6 +89,16 @@ BENCHMARKS = {
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
         tuned=COMMON_VARIANTS,
         speed_over_tuned=1.5,
+        memory_of_defaults=0.5,
+    ),
+    "grpo": Benchmark(
+        objective="grpo",
+        trainer="trl.GRPO",
+        hyperparameters={"num_generations": 8},
+        max_new_tokens=64,
+        # Micro-batches count completions. Sampling always takes the whole step's at once.
+        tuned=tuned(micro_batch=4) | tuned("micro-1") | tuned("micro-8", micro_batch=8),
+        speed_over_tuned=2,
         memory_of_defaults=0.5,
     ),
 }

@@ -1,5 +1,6 @@
 """Drive the engine for one batch, and compare results."""
 
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -24,12 +25,30 @@ needs_shared = pytest.mark.skipif(
 
 def start(objective, model, data, **options):
     """An engine as `train` would build it, and all of `data` as one batch."""
+    return start_on_table(objective, model, data, **options)[:2]
+
+
+def start_on_table(objective, model, data, **options):
     options = {"precision": "fp32", "device": "cpu", "tokenizer": make_tokenizer()} | options
     settings = TrainSettings.of(model=model, data=data, output="unused", **options)
     inputs = Inputs.find(objective, settings, Display())
     table = inputs.read(data, Display())
     engine = assemble(inputs, settings, choose_device(settings.device), Display())
-    return engine, table.batch(range(len(table)), engine.device)
+    return engine, table.batch(range(len(table)), engine.device), table
+
+
+def forked(function, *arguments):
+    """The exit code of a copy of this process, which spares it the imports."""
+
+    def run():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        function(*arguments)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join(120)
+    process.kill()
+    return process.exitcode
 
 
 def take_gradients(model):

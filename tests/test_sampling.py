@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import objectives_core as oc
 from objectives_core.cli.main import cli
 from objectives_core.contract.randomness import streams_from
+from objectives_core.models.decoding import Flat
 from objectives_core.models.sampling import Rereading
 from support import assert_close, start
 from tiny import COMPLETIONS, make_model, make_tokenizer, user
@@ -65,6 +66,50 @@ def test_draws_follow_the_tempered_softmax_whatever_the_generation_config(temper
     found = drawn.ids[:, 0].bincount(minlength=len(expected)) / 4000
     assert expected.max() < 0.9
     assert ((found - expected).abs() < 4 * (expected / 4000).sqrt() + 1e-3).all()
+
+
+def test_a_mixture_draws_from_the_weighted_mean_of_the_logits():
+    first, second = (make_model(seed=seed, initializer_range=0.3) for seed in (0, 1))
+    engine, batch = start("gkd", first, COMPLETIONS, teacher=second, token_budget=9999)
+    mixed = {"mixed_with": {engine.models["teacher"]: 0.3}}
+
+    def logits(ids):
+        return sum(
+            w * m(torch.tensor([ids])).logits[0, -1] for w, m in ((0.7, first), (0.3, second))
+        )
+
+    with streams_from(0):
+        drawn = engine.policy.sample(
+            batch.prompt[[2] * 4000], max_new_tokens=1, temperature=0.5, **mixed
+        )
+    expected = (logits(batch.prompt.tolist()[2]) / 0.5).softmax(-1)
+    found = drawn.ids[:, 0].bincount(minlength=len(expected)) / 4000
+    assert ((found - expected).abs() < 4 * (expected / 4000).sqrt() + 1e-3).all()
+    written = engine.policy.sample(batch.prompt, max_new_tokens=4, temperature=0, **mixed)
+    for ids in written.tolist(context=True):
+        assert ids[-1] == logits(ids[:-1]).argmax()
+
+
+@pytest.mark.parametrize("budget", [1, 999])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 20}),
+        ("gemma2", {"sliding_window": 5, "attn_logit_softcapping": 0.05}),
+    ],
+)
+def test_the_flat_cache_gives_each_sequences_own_logits_as_rows_leave(family, changes, budget):
+    policy, prompts = policy_and_prompts(make_model(family, **changes), token_budget=budget)
+    decoder, sequences = Flat(policy.runner, 48), prompts.tolist()
+    with torch.no_grad():
+        found = decoder.start([np.array(ids) for ids in sequences])
+        for rows in ([0, 1, 2, 3, 4], [1, 2, 3, 4], [0, 1, 2, 3], [0, 2, 3], [2], [0]):
+            own = [policy.module(torch.tensor([ids])).logits[0, -1] for ids in sequences]
+            assert_close(found, torch.stack(own))
+            sequences = [[*sequences[row], 50 + row] for row in rows]
+            found = decoder.extend(rows, [50 + row for row in rows])
+    assert isinstance(policy._sampler._decoder(48), Flat)
 
 
 def test_every_stop_id_ends_a_reply_and_is_scored():

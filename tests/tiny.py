@@ -54,6 +54,13 @@ def make_model(family="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes)).eval()
 
 
+def soon_stopping(**changes):
+    """A quarter of its tokens end a reply, so that samples differ in length."""
+    model = make_model(**changes)
+    model.generation_config.eos_token_id = [1, *range(110, 180)]
+    return model
+
+
 def nudged(model, seed=1):
     """Move every trainable weight a little, so that a policy differs from its reference."""
     generator = torch.Generator().manual_seed(seed)
@@ -81,3 +88,4 @@ PAIRS = [
     {"prompt": "Name a colour:", "chosen": " blue", "rejected": " red"},
 ]
 COMPLETIONS = [{"prompt": row["prompt"], "completion": row["rejected"]} for row in PAIRS]
+PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS[:4]] + [{"prompt": "Why?"}]

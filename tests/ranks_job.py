@@ -1,0 +1,88 @@
+"""Run by torchrun for test_ranks.py, and imported by it for the same jobs in one process."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import objectives_core as oc
+from objectives_core.models.sharding import is_sharded
+from objectives_core.testing.tiny import tiny_reward
+from objectives_core.training.engine import Engine
+from tiny import COMPLETIONS, PAIRS, PROMPTS, make_model, make_tokenizer, soon_stopping
+
+LOPSIDED = [{"prompt": "a", "completion": ""}, {"prompt": "b", "completion": "x" * 100}]
+LABELLED = [row | {"label": n % 3 == 0} for n, row in enumerate(COMPLETIONS)]
+ONLINE = {"data": PROMPTS, "reward": tiny_reward}
+# Five rows in batches of four leave one for two ranks. At this budget their micro-batches differ.
+JOBS = {
+    "sft": {"data": LOPSIDED + COMPLETIONS[:3], "shuffle": False, "eval_data": COMPLETIONS},
+    "dpo-hinge": {"data": PAIRS, "eval_data": PAIRS},
+    "dpo-hinge lora": {"data": PAIRS, "lora": True, "gradient_checkpointing": "on"},
+    "kto": {"data": LABELLED},
+    "gkd": {"data": COMPLETIONS, "teacher": make_model(seed=1), "set": {"max_new_tokens": 4}},
+    "block-diffusion": {"data": COMPLETIONS, "set": {"block_size": 4}},
+    "grpo": ONLINE | {"set": {"max_new_tokens": 6, "num_generations": 4, "beta": 0.1}},
+    "ppo": ONLINE | {"set": {"max_new_tokens": 6, "passes": 2}, "lora": True},
+    "reward": {"data": PAIRS, "layout": "plain"},
+}
+
+
+def train(job, output, **options):
+    defaults = {"steps": 4, "batch_size": 4, "token_budget": 45, "optimizer": "sgd"}
+    defaults |= {"learning_rate": 0.3, "schedule": "constant", "quiet": True, "device": "cpu"}
+    return oc.train(
+        job.split()[0],
+        model=soon_stopping(tie_word_embeddings=True),
+        tokenizer=make_tokenizer(),
+        output=output,
+        **defaults | JOBS[job] | options,
+    )
+
+
+class Shards(oc.Callback):
+    def measure(self, step):
+        sharded = [p for p in step.model.parameters() if is_sharded(p)]
+        whole = sum(p.numel() for p in sharded)
+        return {"sharded": whole, "local": sum(p.to_local().numel() for p in sharded)}
+
+
+def error_of(job, output, **options):
+    try:
+        train(job, output, **options)
+    except (oc.TrainingError, oc.UsageError) as error:
+        return str(error)
+
+
+def failing(prompts, completions):
+    return tiny_reward(completions) if "Why?" not in prompts else 1 / 0
+
+
+class Dies(oc.Callback):
+    def measure(self, step):
+        if os.environ["RANK"] == "1":
+            os._exit(3)
+        return {}
+
+
+def main(folder):
+    counts, split = [], Engine.split
+    Engine.split = lambda *args: counts.append(len(groups := split(*args))) or groups
+    errors = {}
+    for parallel in ("ddp", "fsdp"):
+        for job in JOBS:
+            train(job, folder / parallel / job, parallel=parallel, callback=Shards)
+        resumable = {"parallel": parallel, "optimizer": "adamw", "learning_rate": 1e-3}
+        train("ppo", folder / parallel / "begun", steps=3, save_every=3, **resumable)
+        train("ppo", folder / parallel / "ended", resume=True, **resumable)
+        broken = {"parallel": parallel, "reward": failing, "shuffle": False}
+        errors[parallel] = error_of("grpo", folder / parallel / "broken", **broken)
+    seen = {"micro_batches": counts, "errors": errors}
+    (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+    train("sft", folder / "dies", parallel="fsdp", callback=Dies)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
