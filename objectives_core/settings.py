@@ -15,13 +15,14 @@ from pydantic import (
 from objectives_core.errors import UsageError, explain
 
 DEFAULT_MAX_LENGTH = 1024
+DEFAULT_MAX_ROW_CHARS = 10_000_000
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _as_mapping(value: Any) -> Any:
+def as_mapping(value: Any) -> Any:
     """Accept the command line's NAME=VALUE strings where Python would pass a dict."""
     if not isinstance(value, str | list | tuple):
         return value
@@ -42,8 +43,10 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Assignments = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
-Names = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
+Assignments = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
+Names = Annotated[
+    dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], BeforeValidator(as_mapping)
+]
 Several = Annotated[list[Any], BeforeValidator(_as_list)]
 # A name or a path; from Python also the loaded object.
 Source = Annotated[Any, BeforeValidator(_as_text)]
@@ -83,8 +86,16 @@ class ModelSettings(BaseModel):
 class DataSettings(ModelSettings):
     """What it takes to turn rows into tokens."""
 
-    data: Source = Field(description="A JSON, JSONL, CSV or Parquet file, or a hub dataset.")
-    column: Names = Field({}, description="Read a field from another column: FIELD=COLUMN.")
+    data: Source = Field(
+        description="A JSON, JSONL, CSV, TSV, text or Parquet file, a glob, or a hub dataset."
+    )
+    column: Names = Field(
+        {}, description="Read a field from another column: FIELD=COLUMN, or with no header FIELD=1."
+    )
+    stream: bool = Field(
+        False, description="Read only the first rows of --data, as many as --steps will use."
+    )
+    max_row_chars: int = Field(DEFAULT_MAX_ROW_CHARS, ge=1, description="A larger row is refused.")
 
 
 class GenerateSettings(ModelSettings):

@@ -1,6 +1,7 @@
 """Sources of rows, and what is said about bad ones."""
 
 import csv
+import gzip
 import json
 
 import datasets
@@ -138,7 +139,10 @@ def test_a_bad_row_is_named(bad, message, tmp_path):
     [
         ("a.jsonl", b'{"text": "ab"}\n{"text": \n', "a.jsonl, line 2: not valid JSON"),
         ("a.json", b'[\n{"text": "ab"},\n{oops}]', "a.json, line 3: not valid JSON"),
-        ("a.jsonl", b'{"text": "caf\xe9"}', "not UTF-8"),
+        ("a.jsonl", b'{"text": "\xc3\xa9"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+        ("a.csv", "text\nпривет\n".encode("cp1251"), "line 2: this is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "ab"}')[:-9], "cannot be read"),
+        ("a.json", b'[{"text": "ab"}, {"text": "cd"}', "not valid JSON"),
         ("a.jsonl", b"", "has no rows"),
         ("a.csv", b"text\nab\nc,d\n", "line 3: 2 cells under a header of 1"),
         ("a.csv", b'text\n"ab\n', "line 2: unexpected end of data"),
@@ -165,7 +169,9 @@ def test_a_bad_file_is_explained(name, content, message, tmp_path):
         ("glaive_toolcall_en_demo.json", Demonstrations, 300, {}),
         ("drone_training.jsonl", Demonstrations, 103, {}),
         ("toy_chat_fine_tuning.jsonl", Demonstrations, 5, {}),
-        ("gsm8k_test.jsonl", Demonstrations, 300, {"prompt": "question", "completion": "answer"}),
+        ("gsm8k_test.jsonl", Demonstrations, 300, {}),
+        ("alpaca_en_demo.json", Demonstrations, 999, {}),
+        ("imdb_labelled.txt", Demonstrations, 1000, {"text": "1"}),
     ],
 )
 def test_real_files_keep_every_row(name, schema, rows, renames):

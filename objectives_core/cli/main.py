@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from objectives_core.cli.options import flags_of, given
+from objectives_core.cli.options import configured, flags_of, given
 from objectives_core.errors import TrainingError, UsageError, name_here, printable
 from objectives_core.settings import (
     DataSettings,
@@ -40,29 +40,33 @@ def cli() -> None:
 
 
 @cli.command()
-@click.argument("name")
+@click.argument("name", required=False)
 @flags_of(TrainSettings)
-def train(name: str, **flags: Any) -> None:
+def train(name: str | None, **flags: Any) -> None:
     """Train a model with the objective NAME.
 
     NAME is an installed objective, a file such as ./my_loss.py or ./my_loss.py:MyLoss, or a sum
     such as "first + 0.2*second".
     """
+    name, values = configured(name, flags, TrainSettings)
     from objectives_core.training import api
 
-    api.train(name, **given(flags))
+    api.train(name, **values)
 
 
 @cli.command("eval")
-@click.argument("name")
+@click.argument("name", required=False)
 @flags_of(EvalSettings)
 @_as_json
-def evaluate(name: str, as_json: bool, **flags: Any) -> None:
+def evaluate(name: str | None, as_json: bool, **flags: Any) -> None:
     """Compute the loss and metrics of NAME, with no update."""
+    name, values = configured(name, flags, EvalSettings)
     from objectives_core.training import api
     from objectives_core.training.folder import to_json
 
-    results = api.evaluate(name, **given(flags))
+    results = api.evaluate(name, **values)
+    if os.environ.get("RANK", "0") != "0" and os.environ.get("WORLD_SIZE", "1") != "1":
+        return
     width = max(map(len, results))
     lines = (f"{key:{width}}  {value:.6g}" for key, value in results.items())
     click.echo(to_json(results) if as_json else "\n".join(lines))
@@ -146,15 +150,16 @@ def describe(name: str, as_json: bool) -> None:
 
 
 @cli.command()
-@click.argument("name")
+@click.argument("name", required=False)
 @flags_of(DataSettings)
 @click.option("--rows", type=click.IntRange(1), default=3, metavar="N", help="Default: 3.")
 @_as_json
-def preview(name: str, rows: int, as_json: bool, **flags: Any) -> None:
+def preview(name: str | None, rows: int, as_json: bool, **flags: Any) -> None:
     """Show the first rows as tokens, with the scored ones marked."""
+    name, values = configured(name, flags, DataSettings)
     from objectives_core.cli import previews
 
-    found = previews.collect(name, DataSettings.of(**given(flags)), rows)
+    found = previews.collect(name, DataSettings.of(**values), rows)
     click.echo(json.dumps(found) if as_json else previews.render(found))
 
 

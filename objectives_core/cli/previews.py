@@ -18,7 +18,7 @@ from objectives_core.training.inputs import Inputs
 def collect(name: str, settings: DataSettings, count: int) -> dict[str, Any]:
     display = Display()
     inputs = Inputs.find(name, settings, display)
-    table = inputs.read(settings.data, display)
+    table = inputs.read(settings.data, display, needed=count)
     batch = table.batch(range(min(count, len(table))), torch.device("cpu"))
     rows = []
     for place, index in enumerate(batch.index.tolist()):

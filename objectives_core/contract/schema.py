@@ -5,7 +5,7 @@ import enum
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, Self, dataclass_transform, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -66,6 +66,10 @@ class Schema(_Record):
 
     index: Tensor
     """`[rows]`: each row's place in the data, from 0."""
+
+    from_row_is_pure: ClassVar[bool] = False
+    """Set it beside a `from_row` that depends only on the row, the tokenizer and its own file.
+    The tokens can then be cached."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:

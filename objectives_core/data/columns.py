@@ -1,14 +1,23 @@
 """Decide which column of a row fills which field of the schema."""
 
+import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from objectives_core.contract.schema import SCORED_KINDS, DataField, Kind
+from objectives_core.data.formats import FORMAT_COLUMNS
 from objectives_core.errors import UsageError, suggest
 
 # Columns that shape how a conversation is rendered, whatever the schema.
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completion_mask")
+
+
+@lru_cache(maxsize=1024)
+def folded(name: str) -> str:
+    """Without what people vary in a column's name."""
+    return re.sub(r"[\s_-]+", "", name).lower()
 
 
 class ColumnMap:
@@ -22,6 +31,10 @@ class ColumnMap:
         for name in renames:
             if name not in (*names, *CHAT_COLUMNS, *ID_COLUMNS):
                 raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")
+        self.names = [*sorted(names), *CHAT_COLUMNS, *ID_COLUMNS, *FORMAT_COLUMNS]
+        self._spellings = {folded(name): name for name in (*self.names, *renames.values())}
+        self._exact = {*self.names, *renames.values()}
+        self._respelt: dict[str, str] = {}
         # The prompt picks last: a conversation is the prompt only beside another reply.
         self._fields = sorted(fields, key=lambda field: field.kind is Kind.PROMPT)
         self._renames = renames
@@ -32,7 +45,7 @@ class ColumnMap:
         self._used_renames: set[str] = set()
 
     def unused(self) -> list[str]:
-        return sorted(self._seen - self._used)
+        return sorted(n for n in self._seen if self._respelt.get(n, n) not in self._used)
 
     def mark_used(self, columns: set[str]) -> None:
         self._used |= columns
@@ -50,6 +63,13 @@ class ColumnMap:
         """The row with the user's --column choices applied and its nulls left out."""
         present = {str(key): value for key, value in row.items() if value is not None}
         self._seen.update(present)
+        for key in [key for key in present if key not in self._exact]:
+            if (name := self._spellings.get(folded(key))) and name not in row:
+                if name in present:
+                    raise ValueError(
+                        f"'{key}' and another column both look like '{name}'; rename one"
+                    )
+                self._respelt[key], present[name] = name, present[key]
         moved = {name: present[old] for name, old in self._renames.items() if old in present}
         self._used_renames.update(moved)
         taken = {*self._renames, *self._renames.values()}
@@ -88,11 +108,14 @@ class ColumnMap:
     def _missing(self, field: DataField, row: Mapping[str, Any]) -> str:
         wanted = self._renames.get(field.name, field.name)
         expected = ", ".join(self._describe(each) for each in self._fields)
-        found = ", ".join(str(key) for key, value in row.items() if value is not None) or "none"
+        found = (
+            ", ".join(str(key)[:40] for key, value in row.items() if value is not None) or "none"
+        )
         problem = f"'{wanted}' is null" if wanted in row else f"there is no column '{wanted}'"
         return (
             f"{problem}. Expected columns: {expected}. Found: {found}. "
-            f"Fill it in, or name another column with --column {field.name}=COLUMN"
+            f"Fill it in, or name another column with --column {field.name}=COLUMN; "
+            f"in a file with no header, count the columns: --column {field.name}=1"
         )
 
     def _describe(self, field: DataField) -> str:

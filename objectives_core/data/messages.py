@@ -21,8 +21,8 @@ _ROLES = {
     "function": "tool",
 }
 # The start of a message or a list of them, written out as JSON or as Python prints it.
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*['"](role|content|from|value)['"]\s*:""")
-_SPEAKER = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.I)
+_SPEAKER = re.compile(rf"""['"](role|from)['"]\s*:\s*['"]({"|".join(_ROLES)})['"]""", re.I)
 
 
 def text_or_conversation(value: Any, field: str) -> str | Conversation:
@@ -74,7 +74,7 @@ def parse_json(value: Any, what: str) -> Any:
 def _message(turn: Any, where: str) -> Message:
     if not isinstance(turn, Mapping):
         raise ValueError(f"{where} must have a 'role' and 'content', but is {turn!r:.60}")
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {_key(key): value for key, value in turn.items() if value is not None}
     speaker = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     if not speaker:
         raise ValueError(f"{where} has no 'role' (or 'from')")
@@ -94,6 +94,11 @@ def _message(turn: Any, where: str) -> Message:
                 f"{where} sets '{key}', but all assistant turns count alike; remove it"
             )
     return {"role": _ROLES[speaker], "content": _text(content, where), **message}
+
+
+def _key(name: Any) -> Any:
+    plain = str(name).strip().lower()
+    return plain if plain in ("role", "content", "from", "value") else name
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from objectives_core.contract.schema import (
 )
 from objectives_core.data.columns import ColumnMap
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.formats import Formats
 from objectives_core.data.pretokenised import Ids, unpack
 from objectives_core.data.records import PROMPT_AS_GIVEN, make_record, number
-from objectives_core.data.report import Report
+from objectives_core.data.report import Report, too_large
 from objectives_core.data.sources import Rows
 from objectives_core.errors import UsageError
 
@@ -36,6 +37,7 @@ class RowReader:
         """With `keep_rows`, a record also has the row's prompt and columns, as JSON."""
         self._schema, self._tokenizer, self.report = schema, tokenizer, report
         self._fields, self._keep_rows = data_fields(schema), keep_rows
+        self._formats = Formats(self._fields, bool(tokenizer.chat_template))
         self.kept_columns: dict[str, None] = {}
         self.weights = array("f")
         """By `index`, dropped rows included."""
@@ -47,12 +49,18 @@ class RowReader:
         weighs = weight_field(self._schema) is None and renames.get(WEIGHT) != ""
         fields = (*self._fields, _WEIGHT) if weighs else self._fields
         renames = {k: column for k, column in renames.items() if (k, column) != (WEIGHT, "")}
-        columns, report = ColumnMap(fields, renames, other_fields), self.report
-        for place, (original, line) in enumerate(rows.items):
+        self._columns = columns = ColumnMap(fields, renames, other_fields)
+        report = self.report
+        for place, (original, where) in enumerate(
+            rows.read(columns.names, renames.values(), report.notes.append)
+        ):
             try:
                 if not isinstance(original, Mapping):
                     raise ValueError(f"a row must be an object of columns, not {original!r:.60}")
-                unpacked = unpack(self._transformed(columns.rename(original)), fields, encoder)
+                if _size(original) > rows.most_chars:
+                    raise ValueError(too_large(rows.most_chars))
+                given = self._formats.complete(self._transformed(columns.rename(original)))
+                unpacked = unpack(given, fields, encoder)
                 columns.mark_used(unpacked.columns_read)
                 for row in unpacked.rows:
                     index, values = report.rows_read, columns.read(row, original)
@@ -73,13 +81,23 @@ class RowReader:
                 report.rows_read += 1
                 self.weights.append(1)
             except ValueError as error:
-                on_line = f" (line {line})" if line not in (None, place + 1) else ""
-                reason = str(error).rstrip(".")
-                raise UsageError(f"{rows.name}, row {place + 1}{on_line}: {reason}.") from error
+                at, reason = f" ({where})" if where else "", str(error).rstrip(".")
+                raise UsageError(f"{rows.name}, row {place + 1}{at}: {reason}.") from error
+
+    def finish(self, rows: Rows) -> None:
+        """Once the records that are wanted have been drawn."""
+        report, columns = self.report, self._columns
         if report.rows_read:
             columns.check_renames(rows.name)
+        columns.mark_used(self._formats.columns_read)
         if not (self._has_transform() or self._keep_rows):
             report.unused_columns = columns.unused()
+        report.weighted = any(weight != 1 for weight in self.weights)
+        if self._formats.wrote_plain_text:
+            report.notes.append(
+                f"{rows.name}: the tokenizer has no chat template, so a blank line stands between "
+                "request and reply. Pass --chat-template to train on conversations."
+            )
 
     def _kept(self, prompt: Any, row: Mapping[str, Any]) -> dict[str, str]:
         if not self._keep_rows:
@@ -101,6 +119,18 @@ class RowReader:
         if not isinstance(result, Mapping):
             raise ValueError(f"{where} must return the row, not {result!r:.60}")
         return dict(result)
+
+
+def _size(value: Any, depth: int = 4) -> int:
+    """About how many characters of text it holds, down to a message's parts."""
+    if isinstance(value, str):
+        return len(value)
+    if not depth or not isinstance(value, Mapping | list):
+        return 0
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        return len(value)
+    items = value.values() if isinstance(value, Mapping) else value
+    return sum(_size(item, depth - 1) for item in items)
 
 
 def _weight(value: Any) -> float:

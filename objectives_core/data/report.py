@@ -2,11 +2,16 @@
 
 import enum
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from objectives_core.errors import name_rows
 
-_MOST_REASONS = 5
+_MOST_REASONS, _MOST_NOTES = 5, 20
+
+
+def too_large(most_chars: int) -> str:
+    return f"the row has over {most_chars:,} characters. Split it, or raise --max-row-chars"
 
 
 class Remark(enum.Enum):
@@ -36,9 +41,19 @@ class Report:
     rows_read: int = 0
     weighted: bool = False
     unused_columns: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """On the source as a whole."""
     skipped: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     """By the schema's own reason."""
     remarks: defaultdict[Remark, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"remarks": {r.name: rows for r, rows in self.remarks.items()}}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Report":
+        remarks = defaultdict(list, {Remark[name]: rows for name, rows in data["remarks"].items()})
+        return replace(cls(**data), remarks=remarks, skipped=defaultdict(list, data["skipped"]))
 
     def add(self, remark: Remark, index: int) -> None:
         if self.remarks[remark][-1:] != [index]:
@@ -59,7 +74,7 @@ class Report:
         reasons = sorted(self.skipped, key=lambda reason: -len(self.skipped[reason]))
         said |= {f"dropped: {reason}": self.skipped[reason] for reason in reasons[:_MOST_REASONS]}
         others = sorted(row for reason in reasons[_MOST_REASONS:] for row in self.skipped[reason])
-        lines = [
+        lines = self.notes[:_MOST_NOTES] + [
             f"{self.source}: {len(rows)} of {self.rows_read} rows {what} ({name_rows(rows)})."
             for what, rows in (said | {"dropped for other reasons": others}).items()
             if rows

@@ -1,37 +1,31 @@
 """All rows as tokens in a memory-mapped Arrow file, and batches drawn from it."""
 
-import hashlib
 import json
-import shutil
-import tempfile
-import weakref
-from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from datasets import Dataset, Features, List, Value
-from datasets.arrow_writer import ArrowWriter
+from datasets import Dataset
+from safetensors.torch import load_file
 
 from objectives_core.contract.schema import TOKEN_KINDS, Kind, Schema, data_fields
 from objectives_core.contract.tokens import TokenSequence, collect
+from objectives_core.data.cache import cache_key, folder_for
 from objectives_core.data.encoder import Encoder
 from objectives_core.data.messages import as_plain_text
-from objectives_core.data.reading import AS_GIVEN, RowReader
+from objectives_core.data.reading import AS_GIVEN
 from objectives_core.data.replies import encode_row
 from objectives_core.data.report import Report
 from objectives_core.data.sources import Rows
+from objectives_core.data.tokenising import FACTS, NUMBERS, TOKENS, Options, write_tokens
 from objectives_core.errors import UsageError, name_rows
-
-_SEQUENCES = List({"ids": List(Value("int32")), "scored": List(Value("int32"))})
-_SCALAR_TYPES = {Kind.NUMBER: "float32", Kind.FLAG: "bool", Kind.TEXT: "string"}
 
 
 class TokenTable:
-    """Reads every row once, so that a bad one is found before any weights load."""
+    """Every row has been read once it exists, so a bad one is found before any weights load."""
 
     def __init__(
         self,
@@ -40,49 +34,27 @@ class TokenTable:
         tokenizer: Any,
         max_length: int,
         renames: Mapping[str, str],
-        *,
-        scoring: bool = False,
-        keep_rows: bool = False,
-        other_fields: Iterable[str] = (),
+        **more: Any,
     ) -> None:
-        self.report = Report(rows.name, max_length)
-        self.longest = 0
-        self.highest_id = 0
-        self._schema, self._tokenizer, self.keeps_rows = schema, tokenizer, keep_rows
-        self._indices = array("q")
-        self._fields = data_fields(schema)
-        reader = RowReader(schema, tokenizer, self.report, keep_rows)
-        encoder = Encoder(tokenizer, scoring=scoring)
+        """`more` are the other fields of `Options`."""
+        options = Options(max_length, renames, **more)
+        self._schema, self._tokenizer, self._fields = schema, tokenizer, data_fields(schema)
+        self.keeps_rows = options.keep_rows
+        key = cache_key(rows.identity(), schema, tokenizer, [asdict(options), rows.most_chars])
+        folder = folder_for(key, partial(write_tokens, rows, schema, tokenizer, options), self)
 
-        folder = tempfile.mkdtemp(prefix="objectives-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        path = str(Path(folder, "tokens.arrow"))
-        features = {
-            field.name: _SEQUENCES
-            if field.kind in TOKEN_KINDS
-            else Value(_SCALAR_TYPES[field.kind])
-            for field in self._fields
-        }
-        if keep_rows:
-            features[AS_GIVEN] = Value("string")
-        with ArrowWriter(features=Features(index=Value("int64"), **features), path=path) as writer:
-            for record in reader.records(rows, encoder, renames, other_fields):
-                self._indices.append(record["index"])
-                writer.write(self._storable(record))
-            kept, _ = writer.finalize()
-        self.has_conversations = encoder.saw_conversation
-        self.report.weighted = any(weight != 1 for weight in reader.weights)
-        self.weights = torch.tensor(reader.weights) if self.report.weighted else None
+        facts = json.loads((folder / FACTS).read_text(encoding="utf-8"))
+        self.report = Report.from_data(facts["report"])
+        self.longest: int = facts["longest"]
+        self.highest_id: int = facts["highest_id"]
+        self.has_conversations: bool = facts["has_conversations"]
+        self.columns: list[str] = facts["columns"]
+        numbers = load_file(folder / NUMBERS)
+        self._indices = numbers["indices"].numpy()
+        self.weights = numbers["weights"] if self.report.weighted else None
         """By `index`. None if all are 1."""
-        if not kept:
-            reasons = " ".join(self.report.lines())
-            raise UsageError(f"{rows.name} has no rows to use. {reasons}".strip())
-        self._dataset = Dataset.from_file(path)
-        self.columns = list(reader.kept_columns)
-        with open(path, "rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        digest.update(reader.weights.tobytes())
-        self.fingerprint = digest.hexdigest()
+        self._dataset = Dataset.from_file(str(folder / TOKENS))
+        self.fingerprint: str = facts["fingerprint"]
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -130,16 +102,3 @@ class TokenTable:
         row = self._dataset[bisect_left(self._indices, index)]
         prompts = (row[field.name][0]["ids"] for field in self._fields if field.kind is Kind.PROMPT)
         return next(prompts, [])
-
-    def _storable(self, record: dict[str, Any]) -> dict[str, Any]:
-        for field in self._fields:
-            if field.kind in TOKEN_KINDS:
-                sequences = record[field.name]
-                self.longest = max(self.longest, *(len(s.ids) for s in sequences))
-                self.highest_id = max(
-                    self.highest_id, *(int(np.max(s.ids, initial=0)) for s in sequences)
-                )
-                record[field.name] = [
-                    {"ids": s.ids.tolist(), "scored": s.scored.tolist()} for s in sequences
-                ]
-        return record

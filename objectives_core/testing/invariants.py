@@ -201,14 +201,15 @@ def _hidden_part(
     rig: Rig, engine: Engine, batch: Schema, start: Tensor, gradient: Tensor
 ) -> str | None:
     """A note if the loss changes at another rate than its gradient says."""
-    size, losses = 3e-3, []
-    for sign in (1, -1):
-        vector_to_parameters(start + sign * size * gradient / gradient.norm(), rig.parameters)
-        losses.append(rig.run(engine, batch, prepared=True).metrics["loss"])
-    ratio = (losses[0] - losses[1]) / (2 * size * gradient.norm().item())
-    rounding = 1e-6 * abs(losses[0]) / (size * gradient.norm().item())
-    if abs(ratio - 1) <= 0.03 + rounding:
-        return None
+    for size in (3e-3, 3e-4):  # The larger step may cross a kink, as of a clip or a sort.
+        losses = []
+        for sign in (1, -1):
+            vector_to_parameters(start + sign * size * gradient / gradient.norm(), rig.parameters)
+            losses.append(rig.run(engine, batch, prepared=True).metrics["loss"])
+        ratio = (losses[0] - losses[1]) / (2 * size * gradient.norm().item())
+        rounding = 1e-6 * abs(losses[0]) / (size * gradient.norm().item())
+        if abs(ratio - 1) <= 0.03 + rounding:
+            return None
     return (
         f"The loss changes {ratio:.2f} times as fast as its gradient says, so part of it is "
         "detached. That is fine if you meant it."

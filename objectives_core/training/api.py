@@ -1,5 +1,6 @@
 """`train` and `evaluate`."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from objectives_core.contract.callback import Step
-from objectives_core.contract.objective import POLICY, Objective
+from objectives_core.contract.objective import POLICY, Objective, steps_per_batch
 from objectives_core.errors import UsageError
 from objectives_core.models import loading, sources
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
@@ -189,7 +190,11 @@ def _finished(inputs: Inputs, folder: RunFolder, device: torch.device, display: 
 def _read_splits(
     inputs: Inputs, settings: TrainSettings, display: Display
 ) -> tuple[Split, Split | None]:
-    table = inputs.read(settings.data, display)
+    needed = None
+    if settings.steps:
+        batches = math.ceil(settings.steps / steps_per_batch(inputs.objective))
+        needed = math.ceil(batches * settings.batch_size / (1 - (settings.eval_split or 0)))
+    table = inputs.read(settings.data, display, needed=needed)
     if settings.eval_split is not None:
         return hold_out(table, settings.eval_split, settings.seed)
     if settings.eval_data is None:

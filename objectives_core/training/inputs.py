@@ -103,8 +103,17 @@ class Inputs:
             limits.append(self.tokenizer.model_max_length)
         return self.settings.max_length or min([DEFAULT_MAX_LENGTH, *filter(None, limits)])
 
-    def read(self, data: Any, display: Display, *, held_out: bool = False) -> TokenTable:
-        rows = open_rows(data, held_out=held_out)
+    def read(
+        self, data: Any, display: Display, *, held_out: bool = False, needed: int | None = None
+    ) -> TokenTable:
+        """Of streamed data, only the `needed` first rows."""
+        stream, most_chars = (
+            self.settings.stream and data is self.settings.data,
+            self.settings.max_row_chars,
+        )
+        rows = open_rows(data, held_out=held_out, stream=stream, most_chars=most_chars)
+        if rows.streamed and needed is None and not held_out:
+            raise UsageError(f"{rows.name} is streamed, so its length is unknown. Pass --steps.")
         schema, renames = self.objective.row_schema(), self.settings.column
         scoring = self.models[POLICY].needs.score_head
         table = TokenTable(
@@ -116,6 +125,7 @@ class Inputs:
             scoring=scoring,
             keep_rows=bool(self.rewards or self.own_tokenizers),
             other_fields=[p.name for reward in self.rewards for p in reward.parameters],
+            most_rows=needed if rows.streamed else None,
         )
         check_columns(self.rewards, table.columns, rows.name)
         for model in self._reading_the_data:

@@ -12,7 +12,8 @@ _REPLYING = ("assistant", "gpt", "function_call")
 
 
 class Prompts(Schema):
-    prompt: Prompt = column("messages", "conversations", "question")
+    prompt: Prompt = column("messages", "conversations")
+    from_row_is_pure = True
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> dict[str, Any]:

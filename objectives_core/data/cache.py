@@ -1,0 +1,91 @@
+"""Where tokenised rows are kept, under a key made of everything that shaped them."""
+
+import hashlib
+import inspect
+import json
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from objectives_core.contract.schema import Schema, data_fields
+
+_SEAL = "sha256"
+
+
+def cache_key(source: str | None, schema: type[Schema], tokenizer: Any, options: Any) -> str | None:
+    """None where something could change unseen."""
+    transforms = [cls for cls in schema.__mro__ if "from_row" in vars(cls) and cls is not Schema]
+    known = type(tokenizer).__module__.startswith("transformers.")
+    if source is None or not (known and hasattr(tokenizer, "backend_tokenizer")):
+        return None
+    if not all(vars(cls).get("from_row_is_pure") for cls in transforms):
+        return None
+    try:
+        code = [
+            digest_of(Path(inspect.getfile(vars(cls)["from_row"].__func__))) for cls in transforms
+        ]
+        backend = tokenizer.backend_tokenizer.to_str()
+    except Exception:  # Its source or a custom part of the tokenizer cannot be read.
+        return None
+    rules = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    schema_parts = [repr(data_fields(schema)), [cls.__qualname__ for cls in transforms], code]
+    parts = [source, _own_code(), schema_parts, type(tokenizer).__name__, backend, rules, options]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:40]
+
+
+def digest_of(*paths: Path) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
+def folder_for(key: str | None, write: Callable[[Path], None], owner: object) -> Path:
+    """A folder that `write` has filled, now or earlier. With no cache it lasts as `owner` does."""
+    root = (
+        Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "objectives" / "tokens"
+    )
+    if key is not None:
+        with suppress(OSError):  # The cache is read-only or full.
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(root / f"{key}.lock"):  # Other processes wait, and then find it.
+                return _kept(root / key, write)
+    folder = tempfile.mkdtemp(prefix="objectives-")
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    write(Path(folder))
+    return Path(folder)
+
+
+def _kept(folder: Path, write: Callable[[Path], None]) -> Path:
+    def contents() -> str:
+        return digest_of(*sorted(path for path in folder.iterdir() if path.name != _SEAL))
+
+    with suppress(OSError):
+        if (folder / _SEAL).read_bytes() == contents().encode():
+            return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        write(folder)
+        (folder / _SEAL).write_text(contents())
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+@cache
+def _own_code() -> list[str]:
+    here = Path(__file__).parent
+    files = [*here.glob("*.py"), *here.parent.glob("contract/*.py"), here.parent / "textfile.py"]
+    return [digest_of(*sorted(files)), *map(version, ("transformers", "tokenizers", "jinja2"))]
