@@ -2,8 +2,10 @@
 
 from objectives_core import Objective, hookimpl
 from objectives_distillation.gkd import GKD
+from objectives_distillation.gold import GOLD
+from objectives_distillation.minillm import MiniLLM
 
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
-    return [GKD]
+    return [GKD, GOLD, MiniLLM]
