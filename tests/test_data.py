@@ -140,7 +140,7 @@ def test_a_bad_row_is_named(bad, message, tmp_path):
         ("a.jsonl", b'{"text": "ab"}\n{"text": \n', "a.jsonl, line 2: not valid JSON"),
         ("a.json", b'[\n{"text": "ab"},\n{oops}]', "a.json, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "\xc3\xa9"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
-        ("a.csv", "text\nпривет\n".encode("cp1251"), "line 2: this is not UTF-8"),
+        ("a.csv", "text\nжиджий\n".encode("cp1251"), "line 2: this is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "ab"}')[:-9], "cannot be read"),
         ("a.json", b'[{"text": "ab"}, {"text": "cd"}', "not valid JSON"),
         ("a.jsonl", b"", "has no rows"),

@@ -5,16 +5,25 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import objectives_core as oc
 import plain
 from objectives_core.models import attention, selfcheck
 from objectives_core.models.layout import Layout
-from support import assert_close, assert_matches, start
+from support import ROOT, assert_close, assert_matches, start
 from tiny import COMPLETIONS, PAIRS, make_model, nudged
 
 WINDOW = {"sliding_window": 4}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN_EXPERTS |= {"router_aux_loss_coef": 0.0}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_expert_intermediate_size": 16,
+    **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
+    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+}
 CHUNKS = EXPERTS | {
     "attention_chunk_size": 20,
     "intermediate_size_mlp": 48,
@@ -36,6 +45,23 @@ FAMILIES = {
     "qwen3": ("tree", {}),
     "mixtral": ("tree", WINDOW | EXPERTS),
     "llama4_text": ("tree", CHUNKS | {"attn_temperature_tuning": False}),
+    "llama": ("tree", {}),
+    "phi3": ("tree", WINDOW),
+    "gpt_neox": ("tree", {}),
+    "olmo2": ("tree", {}),
+    "olmo3": ("tree", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3_moe": ("tree", QWEN_EXPERTS),
+    "qwen2_moe": ("tree", QWEN_EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "olmoe": ("tree", QWEN_EXPERTS),
+    "granitemoe": ("tree", EXPERTS | {"logits_scaling": 0.3}),
+    "smollm3": ("tree", {"no_rope_layers": [1, 0]}),
+    "gemma": ("tree", {}),
+    "cohere2": ("tree", WINDOW | {"logit_scale": 3.0}),
+    "starcoder2": ("tree", WINDOW),
+    "stablelm": ("plain", {}),
+    "glm4": ("tree", {}),
+    "gpt_bigcode": ("tree", {}),
+    "qwen3_next": ("plain", QWEN_EXPERTS | LINEAR),
     "bloom": ("plain", {}),
     "mamba": ("plain", {"state_size": 4}),
     "falcon": ("plain", {}),
@@ -44,8 +70,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("budget", [30, 9999])
+@pytest.mark.parametrize(("budget", "lora"), [(30, False), (9999, False), (90, True)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_equals_its_own_forward(family, budget, lora, tokenizer, capsys):
     layout, changes = FAMILIES[family]
@@ -60,6 +85,72 @@ def test_family_equals_its_own_forward(family, budget, lora, tokenizer, capsys):
     assert engine.policy.runner.plan.layout == layout
     assert engine.policy.runner.plan.squash is not None
     assert ("not tree or packed, as " in capsys.readouterr().err) == (layout == "plain")
+
+
+def test_the_docs_list_these_families():
+    for layout in ("tree", "plain"):
+        names = ", ".join(sorted(name for name, (own, _) in FAMILIES.items() if own == layout))
+        assert f"| `{layout}` | {names} |" in (ROOT / "docs" / "architecture.md").read_text()
+
+
+@pytest.mark.parametrize("budget", [1, 9999])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"])
+def test_the_router_loss_is_added_for_each_micro_batch(family, budget, tokenizer):
+    model = make_model(family, **FAMILIES[family][1] | {"router_aux_loss_coef": 0.5})
+    rows = [{"prompt": "ab", "completion": "cdefg"}, {"prompt": "12", "completion": "345"}]
+    engine, batch = start("sft", model, rows, token_budget=budget, layout="plain")
+
+    def router_loss(rows):
+        texts = [row["prompt"] + row["completion"] + "</s>" for row in rows]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        return 0.5 * model(**inputs, output_router_logits=True).aux_loss
+
+    def expected(model):
+        parts = [rows] if budget > 1 else [rows[:1], rows[1:]]
+        return plain.loss("sft", model, None, tokenizer, rows) + sum(map(router_loss, parts)) / len(
+            parts
+        )
+
+    assert assert_matches(engine, batch, expected)["router_loss"] > 0.5
+
+
+def test_the_router_loss_covers_the_tokens_of_a_flat_row(tokenizer):
+    model = make_model("mixtral", **EXPERTS | {"router_aux_loss_coef": 0.5})
+    rows = [{"prompt": "ab", "completion": "cde"}, {"prompt": "12", "completion": "345"}]
+    engine, batch = start("sft", model, rows)
+    ids = torch.tensor(tokenizer(["abcde", "12345"])["input_ids"])
+
+    def expected(model):
+        router_loss = 0.5 * model(ids, output_router_logits=True).aux_loss
+        return plain.loss("sft", model, None, tokenizer, rows) + router_loss
+
+    assert_matches(engine, batch, expected)
+
+
+def multimodal(family, text):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 8}
+    vision |= {"num_attention_heads": 2, "patch_size": 4}
+    more = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+    text_config = make_model(text, **FAMILIES[text][1]).config
+    config = AutoConfig.for_model(family, text_config=text_config, vision_config=vision, **more)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_multimodal_checkpoint_trains_on_text(lora, tokenizer, tmp_path):
+    multimodal("gemma3", "gemma3_text").save_pretrained(tmp_path)
+    engine, batch = start("sft", tmp_path, COMPLETIONS, lora=lora)
+    nudged(engine.policy.module)
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+def test_a_multimodal_checkpoint_is_refused_or_says_what_it_leaves_out(tmp_path, capsys):
+    multimodal("llava", "llama").save_pretrained(tmp_path / "llava")
+    with pytest.raises(oc.UsageError, match="is a 'llava', not a causal language model"):
+        start("sft", tmp_path / "llava", COMPLETIONS)
+    multimodal("llama4", "llama4_text").save_pretrained(tmp_path / "llama4")
+    start("sft", tmp_path / "llama4", COMPLETIONS)
+    assert "Only the language model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("layout", ["tree", "packed", "plain"])

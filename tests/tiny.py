@@ -48,7 +48,7 @@ def make_model(family="llama", seed=0, **changes):
         sizes |= {"num_attention_heads": 4, "intermediate_size": 48}
     if family not in ("mamba", "bloom"):
         sizes |= {"max_position_embeddings": 256}
-    if family not in ("mamba", "bloom", "gpt2", "falcon", "opt", "bert"):
+    if family not in ("mamba", "bloom", "gpt2", "falcon", "opt", "bert", "gpt_neox", "gpt_bigcode"):
         sizes |= {"num_key_value_heads": 2, "head_dim": 8}
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes)).eval()

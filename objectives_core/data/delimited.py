@@ -73,6 +73,8 @@ class Delimited:
                 f"{self.source.path}, line {first[place][1]}: the header names '{twice[0]}' twice. "
                 "If the file has no header, count its columns, as in --column text=1."
             )
+        if len(header) > 1 and all(cell.startswith(" ") for cell in first[place][0][1:]):
+            self.note(f"{self.source.path}: a space after a delimiter is kept as part of the text.")
         if place:
             self.note(
                 f"{self.source.path}: what is above line {first[place][1]} is taken as a title."

@@ -87,6 +87,10 @@ def _read(source: ModelSource, warn: Callable[[str], None]) -> Any:
             model_class = source.needs.model_class or AutoModelForCausalLM
             module, missing = _from_pretrained(model_class, name)
             _refuse_missing(missing)
+    if module.config.model_type != source.config.model_type:
+        warn(
+            f"Only the language model of {source.label} is loaded, and a result has no other part."
+        )
     if source.adapter_base is None:
         return module
     if source.holds_its_base:
