@@ -3,9 +3,11 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from peft import LoraConfig, get_peft_model
 
 import objectives_core as oc
 from objectives_core.models.sharding import is_sharded
@@ -26,6 +28,8 @@ JOBS = {
     "block-diffusion": {"data": COMPLETIONS, "set": {"block_size": 4}},
     "grpo": ONLINE | {"set": {"max_new_tokens": 6, "num_generations": 4, "beta": 0.1}},
     "ppo": ONLINE | {"set": {"max_new_tokens": 6, "passes": 2}, "lora": True},
+    # With one row, the router loss is that of the same tokens on any number of ranks.
+    "sft experts": {"data": COMPLETIONS, "batch_size": 1, "learning_rate": 0.05},
     "reward": {"data": PAIRS, "layout": "plain"},
 }
 
@@ -33,9 +37,12 @@ JOBS = {
 def train(job, output, **options):
     defaults = {"steps": 4, "batch_size": 4, "token_budget": 45, "optimizer": "sgd"}
     defaults |= {"learning_rate": 0.3, "schedule": "constant", "quiet": True, "device": "cpu"}
+    experts = {"family": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.5}
+    defaults["model"] = soon_stopping(
+        tie_word_embeddings=True, **experts if "experts" in job else {}
+    )
     return oc.train(
         job.split()[0],
-        model=soon_stopping(tie_word_embeddings=True),
         tokenizer=make_tokenizer(),
         output=output,
         **defaults | JOBS[job] | options,
@@ -60,6 +67,11 @@ def failing(prompts, completions):
     return tiny_reward(completions) if "Why?" not in prompts else 1 / 0
 
 
+class Exits(oc.Callback):
+    def record(self, step):
+        sys.exit(0)
+
+
 class Dies(oc.Callback):
     def measure(self, step):
         if os.environ["RANK"] == "1":
@@ -79,8 +91,19 @@ def main(folder):
         train("ppo", folder / parallel / "ended", resume=True, **resumable)
         broken = {"parallel": parallel, "reward": failing, "shuffle": False}
         errors[parallel] = error_of("grpo", folder / parallel / "broken", **broken)
+    rank, model = torch.distributed.get_rank(), make_model()
+    errors["data"] = error_of("kto", folder / "a", data=LABELLED[:: 1 - 2 * rank])
+    errors["weights"] = error_of("kto", folder / "b", model=make_model(seed=rank))
+    errors["sharded"] = error_of(
+        "kto", folder / "c", model=train("kto", folder / "d", parallel="fsdp").model
+    )
+    torch.manual_seed(rank)
+    adapted = train("kto", folder / "e", model=get_peft_model(model, LoraConfig()), steps=1).model
+    errors["adapter"] = sum(p.sum().item() for p in adapted.parameters() if p.requires_grad)
+    with suppress(SystemExit):
+        train("kto", folder / "exits", parallel="fsdp", callback=Exits)
     seen = {"micro_batches": counts, "errors": errors}
-    (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+    (folder / f"rank{rank}.json").write_text(json.dumps(seen))
     train("sft", folder / "dies", parallel="fsdp", callback=Dies)
 
 

@@ -95,6 +95,15 @@ def test_a_failing_reward_stops_every_rank_after_a_checkpoint(mode, job):
     assert (job[0] / mode / "broken" / "checkpoints" / "step-000001").is_dir()
 
 
+def test_the_ranks_must_agree_and_start_from_one_adapter(job):
+    first, second = (json.loads((job[0] / f"rank{n}.json").read_text())["errors"] for n in (0, 1))
+    assert first == second
+    assert "different data" in first["data"]
+    assert "different weights" in first["weights"]
+    assert "is sharded" in first["sharded"]
+    assert (job[0] / "exits" / "checkpoints" / "step-000001").is_dir()
+
+
 def test_a_rank_that_dies_ends_the_job(job):
     assert job[1].returncode != 0
     assert "exitcode: 3" in job[1].stderr.replace("  ", "").replace(" :", ":")

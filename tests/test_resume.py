@@ -3,10 +3,12 @@
 import errno
 import json
 import os
+import random
 import shutil
 import signal
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +16,7 @@ from safetensors.torch import load_file
 import objectives_core as oc
 from objectives_core.models.runner import Runner
 from objectives_core.testing.tiny import tiny_reward
-from objectives_core.training import checkpoints, supervisor
+from objectives_core.training import checkpoints, result, supervisor
 from objectives_core.training.state import Snapshot, load_state, load_values
 from support import ROOT, assert_close, forked
 from tiny import COMPLETIONS, PAIRS, PROMPTS, make_model, make_tokenizer
@@ -39,7 +41,7 @@ JOBS = {
 def train(model_folder, tmp_path):
     def run(folder="run", name="dpo-sigmoid", **options):
         defaults = {"model": model_folder, "steps": 6, "batch_size": 2, "learning_rate": 1e-2}
-        defaults |= {"quiet": True, "device": "cpu"} | JOBS[name]
+        defaults |= {"quiet": True, "device": "cpu"} | JOBS.get(name, {})
         return oc.train(name, output=tmp_path / folder, **defaults | options)
 
     return run
@@ -226,9 +228,56 @@ def test_a_finished_run_is_left_alone_or_lengthened(train, capsys):
         train("whole", **options).output
     )
     assert "--steps was 2, and is now 6" in capsys.readouterr().err
+    with pytest.raises(oc.UsageError, match="has finished, with more than the 2 steps"):
+        train(steps=2, resume=True, **options)
     train("bare", steps=2)
     with pytest.raises(oc.UsageError, match="no whole checkpoint"):
         train("bare", resume=True)
+
+
+def test_a_result_that_cannot_be_saved_leaves_a_checkpoint(train, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(result, "save_state", full)
+        with pytest.raises(oc.TrainingError, match="No space left"):
+            train()
+    assert steps_saved(tmp_path / "run") == [6]
+    assert not list(tmp_path.glob("run/*.safetensors"))
+    assert contents(train(resume=True).output) == contents(train("whole").output)
+
+
+def test_a_failed_evaluation_is_made_up_and_a_random_reward_repeats(train):
+    def reward(prompts):
+        assert not (broken and "held out" in prompts)
+        return [random.random() + np.random.rand() for _ in prompts]
+
+    broken, options = True, {"name": "ppo", "reward": reward, "eval_data": [{"prompt": "held out"}]}
+    with pytest.raises(oc.TrainingError, match="Held-out data"):
+        train(eval_every=2, **options)
+    broken, options["eval_every"] = False, 2
+    assert contents(train(resume=True, **options).output) == contents(
+        train("whole", **options).output
+    )
+
+
+def test_each_model_keeps_its_own_layout(train):
+    def options():
+        models = {"model": make_model("bloom"), "teacher": make_model(seed=1)}
+        return {"name": "gkd", "tokenizer": make_tokenizer(), "set": {"lmbda": 0}, **models}
+
+    stopped(train, 3, data=COMPLETIONS, **options())
+    run = train(resume=True, data=COMPLETIONS, **options())
+    assert contents(run.output) == contents(train("whole", data=COMPLETIONS, **options()).output)
+
+
+def test_a_streamed_run_keeps_its_rows(train):
+    options = {"data": PAIRS * 4, "stream": True}
+    stopped(train, 2, **options)
+    with pytest.raises(oc.UsageError, match="streamed 12 rows, and cannot take in more"):
+        train(resume=True, steps=7, **options)
+    assert len(train(resume=True, steps=3, **options).metrics) == 3
 
 
 def test_two_runs_cannot_write_one_folder(train):

@@ -1,5 +1,6 @@
 """What `--reward` takes: models with their own tokenizers, functions, and the built-in ones."""
 
+import asyncio
 import json
 import math
 
@@ -38,9 +39,8 @@ def train(model_folder, tmp_path):
             "set": {"max_new_tokens": 6},
             "log_completions": 99,
         }
-        oc.train(
-            name, model=model_folder, output=tmp_path / "run", reward=reward, **defaults | options
-        )
+        defaults["model"] = model_folder
+        oc.train(name, output=tmp_path / "run", reward=reward, **defaults | options)
         lines = (tmp_path / "run" / "completions.jsonl").read_text().splitlines()
         return [json.loads(line) for line in lines]
 
@@ -91,7 +91,10 @@ def test_bad_rewards_are_refused_before_training(train, model_folder, tmp_path):
         ("regex:(", "refuses '\\('"),
         ("final_answer:x", "takes no argument"),
         ("final_answer", "takes `answer`, which is not a column.*--column answer=COLUMN"),
-        (lambda completion_ids: [], "takes `completion_ids`"),
+        (lambda completion_ids: [], "takes `completion_ids`.*no token ids"),
+        ("regex:a + 0.5*length_penalty", "a --reward of its own"),
+        ("length_penalty + regex:\\d+ x", "a --reward of its own"),
+        ("1e999*length_penalty", "must be finite"),
     ]:
         with pytest.raises(oc.UsageError, match=message):
             train(reward)
@@ -101,7 +104,7 @@ def test_bad_rewards_are_refused_before_training(train, model_folder, tmp_path):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_a_run_of_reward_reads_text_as_it_was_trained_to(lora, train, model_folder, tmp_path):
     run = oc.train("reward", model=model_folder, data=PAIRS, output=tmp_path / "judge", lora=lora)
-    for sample in train(str(run.output))[:4]:
+    for sample in train([(0.5, str(run.output)), (0.5, (run.model, run.tokenizer))])[:4]:
         ids = [*run.tokenizer.encode(sample["prompt"] + sample["completion"]), 1]
         assert sample["reward"] == pytest.approx(
             run.model(torch.tensor([ids])).logits.item(), abs=1e-5
@@ -195,7 +198,12 @@ def test_a_reward_that_fails_on_held_out_rows_stops_the_run_too(train, tmp_path)
         ("It is -$5", "5", 0),
         ("18, or rather 19", "18", 0),
         ("1,2,3", "123", 0),
-        ("18 #### unknown", "18", 0),
+        ("#### Step 3: add\nThe answer is 72.", "#### 72", 1),
+        ("\\boxed{\\frac{1}{2}}", "0.5", 1),
+        ("\\boxed{2}", "\\frac{1}{2}", 0),
+        ("\\boxed{1{,}000}", "1000", 1),
+        ("\\boxed{2\\sqrt{3}}", "2", 0),
+        ("3", "2\\sqrt{3}", None),
         ("9" * 5000, "18", 0),
         ([{"role": "assistant", "content": "72"}], "#### 72", 1),
         ("72", "Paris", None),
@@ -204,6 +212,60 @@ def test_a_reward_that_fails_on_held_out_rows_stops_the_run_too(train, tmp_path)
 )
 def test_final_answer(completion, answer, expected):
     assert final_answer([completion], [answer]) == [expected]
+
+
+def test_a_batch_with_no_reward_is_mentioned_once(train, capsys):
+    train("final_answer", data=[{"prompt": "Capital?", "answer": "Paris"}], steps=2)
+    assert capsys.readouterr().err.count("No reward applies to row 1: final_answer") == 1
+
+
+def test_async_rewards_keep_their_event_loop(train):
+    loops = set()
+
+    async def reward(completions):
+        loops.add(asyncio.get_running_loop())
+        return tiny_reward(completions)
+
+    assert train(reward, steps=2, data=PROMPTS[:1])[-1]["step"] == 2
+    assert len(loops) == 1
+
+
+def test_a_reward_from_a_file_takes_an_argument_and_a_change_is_named_on_resume(
+    train, tmp_path, capsys
+):
+    (tmp_path / "mine.py").write_text(
+        "def fixed(n, /):\n    return lambda prompts: [int(n)] * len(prompts)"
+    )
+    options = {"data": PROMPTS[:1], "save_every": 1}
+    assert train(f"{tmp_path}/mine.py:fixed:3", **options)[0]["reward"] == 3
+    train(f"{tmp_path}/mine.py:fixed:4", steps=2, resume=True, **options)
+    assert "--reward was 1*fixed:3 (file " in capsys.readouterr().err
+
+
+def test_a_stop_token_that_is_not_special_is_kept_from_rewards(train, monkeypatch):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<|end|>"])
+    ids = tokenizer.encode("Hi<|end|>")
+    monkeypatch.setattr(
+        "objectives_core.models.sampling.sample", lambda _, rows, __: [ids] * len(rows)
+    )
+    (sample, *_) = train("regex:^Hi$", model=make_model(eos_token_id=ids[-1]), tokenizer=tokenizer)
+    assert (sample["reward"], sample["truncated"]) == (1, False)
+
+
+def test_an_encoder_whose_positions_start_late_gets_its_real_limit(train, tmp_path, capsys):
+    folder = classifier(tmp_path / "judge", "roberta", max_position_embeddings=20, pad_token_id=1)
+    train(folder)
+    assert "judge reads 18 tokens" in capsys.readouterr().err
+
+
+def test_an_installed_plugin_keeps_a_name_that_a_built_in_took_later(train, install, caplog):
+    source = (
+        "import objectives_core as oc\ndef length_penalty(prompts): return [7] * len(prompts)\n"
+    )
+    install("mine", source + "@oc.hookimpl\ndef rewards(): return [length_penalty]")
+    assert train("length_penalty")[0]["reward"] == 7
+    assert "objectives-core:length_penalty" in caplog.text
 
 
 def test_regex_and_length_penalty():

@@ -91,7 +91,8 @@ class Combination(Objective):
             if not isinstance(own, Schema) or not own.index.equal(batch.index):
                 raise UsageError(
                     f"{term.name} cannot be a term of a sum: its `prepare` must return a batch "
-                    "with the same rows in the same order."
+                    "with the same rows in the same order, which one that samples groups does "
+                    "not. Train with them one after another."
                 )
             prepared[f"term{place}"] = own
         weight = getattr(batch, weight_field(self.schema) or "", None)

@@ -39,7 +39,7 @@ class TokenTable:
         """`more` are the other fields of `Options`."""
         options = Options(max_length, renames, **more)
         self._schema, self._tokenizer, self._fields = schema, tokenizer, data_fields(schema)
-        self.keeps_rows = options.keep_rows
+        self.keeps_rows, self.most_rows = options.keep_rows, options.most_rows
         key = cache_key(rows.identity(), schema, tokenizer, [asdict(options), rows.most_chars])
         folder = folder_for(key, partial(write_tokens, rows, schema, tokenizer, options), self)
 

@@ -1,6 +1,6 @@
 """A reward model's outputs for lists of its own token ids, as it gives them for each alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,15 +22,32 @@ class Classifier:
         self._pad = module.config.get_text_config().pad_token_id
         self.padded = self._pad is not None and self._padding_is_harmless()
 
-    def __call__(self, rows: Sequence[list[int]]) -> Tensor:
-        """`[rows, labels]`, on the CPU."""
+    @property
+    def most_positions(self) -> int | None:
+        """Some encoders count positions from after their padding's, and so have fewer."""
+        tables = (m for n, m in self._module.named_modules() if n.endswith(".position_embeddings"))
+        offset = [m for m in tables if getattr(m, "padding_idx", None) is not None]
+        return offset[0].num_embeddings - offset[0].padding_idx - 1 if offset else None
+
+    def __call__(
+        self, rows: Sequence[list[int]], failure: Callable[[list[int], Exception], Exception]
+    ) -> Tensor:
+        """`[rows, labels]`, on the CPU. `failure` words an error of the model's on some rows."""
         sequences = [[TokenSequence.of(ids, ())] for ids in rows]
         budget = self._budget if self.padded else 1
         groups = split_among(self._ranks.count, sequences, Layout.PLAIN, budget)[self._ranks.index]
 
         def work() -> dict[int, list[float]]:
-            results = ((group, self._run([rows[row] for row in group])) for group in groups)
-            return {r: x for g, found in results for r, x in zip(g, found.tolist(), strict=True)}
+            found: dict[int, list[float]] = {}
+            for group in groups:
+                try:
+                    outputs = self._run([rows[row] for row in group])
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    raise failure(group, error) from error
+                found.update(zip(group, outputs.tolist(), strict=True))
+            return found
 
         found = {row: x for part in self._ranks.each(work) for row, x in part.items()}
         return torch.tensor([found[row] for row in range(len(rows))])
@@ -49,8 +66,8 @@ class Classifier:
     def _padding_is_harmless(self) -> bool:
         ids = [token for token in probe_ids(self._module) if token != self._pad]
         rows = [ids[:12], ids[12:15]]
-        alone = torch.cat([self._run([row]) for row in rows])
         try:
+            alone = torch.cat([self._run([row]) for row in rows])
             return not values_differ(self._run(rows), alone)
         except (IndexError, RuntimeError, ValueError):
             return False

@@ -1,7 +1,8 @@
 """The processes of a run. One process is the case in which nothing is sent."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -13,6 +14,9 @@ from objectives_core.errors import TrainingError, UsageError
 
 T = TypeVar("T")
 _BUCKET_ELEMENTS = 2**24
+# The others wait while one rank writes a checkpoint. A rank that dies is noticed at once.
+_PATIENCE = timedelta(hours=2)
+SHARED_ERRORS = (UsageError, TrainingError, SystemExit, KeyboardInterrupt)
 
 
 class Pace(Protocol):
@@ -48,14 +52,14 @@ class Ranks:
                 f"WORLD_SIZE asks for several processes, but {missing[0]} is not set. "
                 "Start them with torchrun or accelerate launch, or unset WORLD_SIZE."
             )
-        state = PartialState(cpu=device.type == "cpu")
+        state = PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)
         return cls(state.num_processes, state.process_index)
 
     def gather(self, value: T) -> list[T]:
         return [value] if self.count == 1 else list(gather_object([value]))
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. An error of this project's on one rank is raised on all.
+        """Every rank's result. One of `SHARED_ERRORS` on one rank is raised on all.
 
         Any other ends its process, and the launcher then ends the job.
         """
@@ -64,18 +68,26 @@ class Ranks:
         result: Any
         try:
             result = work()
-        except (UsageError, TrainingError) as error:
+        except SHARED_ERRORS as error:
             result = error
         self.pace.finish()
         results = self.gather(result)
         for found in results:
-            if isinstance(found, UsageError | TrainingError):
+            if isinstance(found, SHARED_ERRORS):
                 raise found
         return results
 
     def on_main(self, work: Callable[[], T]) -> T:
         results: list[Any] = self.each(work if self.is_main else lambda: None)
         return results[0]  # type: ignore[no-any-return]
+
+    def require_same(self, value: object, what: str) -> None:
+        if any(other != value for other in self.gather(value)):
+            raise UsageError(f"The processes have different {what}. Each must be given the same.")
+
+    def copy_from_main(self, parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters if self.count > 1 else ():
+            distributed.broadcast(parameter.data, 0)
 
     def total(self, value: Tensor) -> Tensor:
         """The sum over ranks, in place."""

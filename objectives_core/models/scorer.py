@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.models.runner import Runner, padded
 
+# In the config of a model whose head was trained on texts that end with an EOS.
+SCORES_AFTER_EOS = "scores_after_eos"
+
 
 class _HeadReached(Exception):
     """Ends a forward before the model pools, which it does by looking for its pad token."""

@@ -237,6 +237,8 @@ def _length_matters_from(config: Any) -> int | None:
     # Sparse attention keeps the top k keys, and how ties fall depends on the padded width.
     top_k = getattr(config, "index_topk", None)
     lengths = [top_k] if isinstance(top_k, int) else []
+    if getattr(config, "attn_temperature_tuning", False):
+        lengths.append(config.floor_scale - 1)  # From here, padding on the left would scale it.
     # Either one set of parameters, or one per layer type.
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         kind = str(each.get("rope_type", ""))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from objectives_core.errors import UsageError
 from objectives_core.models.attention import attention_configs, using_attention
@@ -36,10 +37,10 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
-def whole(tensor: Any) -> Tensor:
-    """On the CPU. Every rank must ask."""
+def gathered(tensor: Any) -> Tensor:
+    """The whole of it. Every rank must ask."""
     found: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
-    return found.cpu()
+    return found
 
 
 def placed_like(values: Tensor, parameter: Any) -> Tensor:
@@ -92,9 +93,9 @@ class Sharding:
         """An ordinary model on the main rank's CPU. The other ranks keep their shards."""
         pairs = zip(self._policy.parameters(), self._hollow_policy.parameters(), strict=True)
         for parameter, place in pairs:
-            values = whole(parameter)
+            values = gathered(parameter)
             if self._ranks.is_main:
-                place.data = values
+                place.data = values.cpu()
         return self._hollow_policy if self._ranks.is_main else self._policy
 
     def _before_pass(self, number: int, *_: Any) -> None:
@@ -162,3 +163,5 @@ def _shard(backbone: Any, mesh: Any) -> None:
         layer.set_gradient_divide_factor(1.0)
         layer.set_force_sum_reduction_for_comms(True)
     fully_shard(backbone, mesh=mesh, ignored_params=outside)
+    # That gave it a new class, by which transformers looks up what it can record: router logits.
+    _CAN_RECORD_REGISTRY[backbone] = backbone._can_record_outputs

@@ -1,7 +1,7 @@
 """What the models of a run have in common."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from objectives_core.models.ranks import Ranks
@@ -28,3 +28,9 @@ class Shared:
     """Every rank makes the same requests, so each can do a part."""
     encode_prompts: Callable[[Any, Sequence[int]], list[list[int]]] | None = None
     """From a tokenizer and some rows' `index` to their prompts."""
+    _said: set[str] = field(default_factory=set)
+
+    def warn_once(self, topic: str, line: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self.warn(line)

@@ -52,9 +52,9 @@ def merged(module: Any) -> Any:
     return module.merge_and_unload().requires_grad_(True)
 
 
-def fingerprint(module: Any) -> str:
-    """A digest of a sample of every weight, but for an adapter that is being trained."""
-    digest, adapted = hashlib.blake2b(digest_size=16), is_peft_model(module)
+def fingerprint(module: Any, *, whole: bool = False) -> str:
+    """A digest of a sample of every weight; unless `whole`, less an adapter that is trained."""
+    digest, adapted = hashlib.blake2b(digest_size=16), is_peft_model(module) and not whole
     for parameter in module.parameters():
         if not (adapted and parameter.requires_grad):
             values = parameter.detach().flatten()

@@ -1,5 +1,7 @@
 """From what the user typed to one entry."""
 
+import logging
+
 from packaging.utils import canonicalize_name
 
 from objectives_core.contract.objective import Objective
@@ -8,6 +10,8 @@ from objectives_core.registry import files
 from objectives_core.registry.entry import Entry as Entry
 from objectives_core.registry.entry import Kind
 from objectives_core.registry.installed import catalogue
+
+logger = logging.getLogger(__name__)
 
 
 def names() -> list[str]:
@@ -31,6 +35,15 @@ def find_installed(name: str, kind: Kind = "objective") -> Entry:
     matches = [e for e in named if not owner or canonicalize_name(owner) in _owners(e)]
     if len(matches) == 1:
         return matches[0]
+    if (
+        len(older := [e for e in matches if not getattr(e.value, "__dict__", {}).get("gives_way")])
+        == 1
+    ):
+        other = next(entry for entry in matches if entry not in older)
+        logger.warning(
+            f"'{bare}' is that of {older[0].distribution}. The other is '{other.distribution}:{bare}'."
+        )
+        return older[0]
     if not named:
         unknown = f"Unknown {kind} '{name}'. {suggest(bare, {entry.name for entry in every})}"
         raise UsageError(" ".join([unknown, *catalogue().failures]))

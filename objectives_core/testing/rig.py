@@ -102,7 +102,9 @@ class Rig:
             runner = handle.runner
             runner.plan = replace(runner.plan, layout=layout or Layout.TREE)
             runner.limits = replace(runner.limits, token_budget=budget)
-        return replace(self._engine, objective=copy.deepcopy(self.objective), state={})
+        return replace(
+            self._engine, objective=copy.deepcopy(self.objective), state={}, seeds_all=False
+        )
 
     def settled(self, engine: Engine | None = None, batch: Schema | None = None) -> Outcome:
         """Of the second step if there is state, as a fault may show only once that is read."""

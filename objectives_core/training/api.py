@@ -1,6 +1,5 @@
 """`train` and `evaluate`."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -11,7 +10,6 @@ import torch
 
 from objectives_core.contract.callback import Step
 from objectives_core.contract.objective import POLICY, Objective, steps_per_batch
-from objectives_core.errors import UsageError
 from objectives_core.models import loading, sources
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
 from objectives_core.models.ranks import Ranks
@@ -19,7 +17,7 @@ from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training.assembly import assemble, how_it_runs, start_line
 from objectives_core.training.batches import Split, hold_out
 from objectives_core.training.callbacks import Callbacks, find_callbacks
-from objectives_core.training.checkpoints import Checkpoint, Checkpoints
+from objectives_core.training.checkpoints import Checkpoints
 from objectives_core.training.display import Display
 from objectives_core.training.folder import RunFolder
 from objectives_core.training.inputs import Inputs
@@ -27,7 +25,12 @@ from objectives_core.training.loop import Loop, planned_steps
 from objectives_core.training.optimizer import Optimizer
 from objectives_core.training.record import record_of
 from objectives_core.training.result import check_saveable, load_objectives_own, save_result
-from objectives_core.training.resuming import check_same_run, with_recorded_choices
+from objectives_core.training.resuming import (
+    check_same_run,
+    rows_to_stream,
+    to_go_on_from,
+    with_recorded_choices,
+)
 from objectives_core.training.supervisor import Supervisor
 
 
@@ -76,7 +79,8 @@ def _train(
     inputs = Inputs.find(objective, settings, display)
     chosen_callbacks = find_callbacks(settings.callback)
     check_saveable(inputs.models[POLICY], settings.lora, display)
-    rows, held_out = _read_splits(inputs, settings, display)
+    rows, held_out = _read_splits(inputs, settings, folder.record, display)
+    ranks.require_same([each and each.table.fingerprint for each in (rows, held_out)], "data")
     steps = planned_steps(inputs.objective, settings, rows)
     record = record_of(inputs, settings, rows)
 
@@ -87,7 +91,7 @@ def _train(
             check_same_run(earlier, record, display.warn)
             if earlier["finished"] and earlier["chosen"]["steps"] == steps:
                 return _finished(inputs, folder, device, display)
-        checkpoint = ranks.on_main(partial(_to_go_on_from, checkpoints, folder, steps))
+        checkpoint = ranks.on_main(partial(to_go_on_from, checkpoints, earlier, steps))
         budget = checkpoint.facts["token_budget"] if checkpoint else None
         settings = with_recorded_choices(settings, earlier, budget)
     if settings.resume:
@@ -96,13 +100,20 @@ def _train(
 
     engine = assemble(inputs, settings, device, display, ranks)
     policy = engine.policy.runner.module
-    record["models"] = engine.fingerprints
+    record |= {"models": engine.fingerprints, "rewards": [each.identity for each in inputs.rewards]}
+    record["chosen"]["fastest_layout"] = settings.layout
     record["chosen"] |= how_it_runs(engine) | _schedule(settings, steps, policy)
     if earlier:
         check_same_run(earlier, record, display.warn)
     optimizer = Optimizer(engine.trained(), settings, record["chosen"], ranks)
     order = settings.seed if settings.shuffle else None
     display.say(start_line(engine, rows, settings.batch_size, order, steps))
+
+    def finish() -> None:
+        nonlocal policy
+        policy = engine.whole_policy()
+        ranks.on_main(folder.writing()(partial(save_result, engine, policy, folder.path)))
+        folder.finish()
 
     step = partial(Step, model=policy, tokenizer=inputs.tokenizer, output=folder.path)
     with Callbacks(chosen_callbacks, step) as callbacks:
@@ -114,14 +125,11 @@ def _train(
         ranks.on_main(partial(checkpoints.set_aside_after, loop.step))
         try:
             with reusing_freed_memory(device):
-                supervisor.run(steps)
+                supervisor.run(steps, finish)
         except BaseException:
             if not folder.history:
                 folder.abandon()
             raise
-        policy = engine.whole_policy()
-        ranks.on_main(folder.writing()(partial(save_result, engine, policy, folder.path)))
-        folder.finish()
     display.say(f"Saved the model and its metrics in {folder.path}.")
     if inputs.models[POLICY].needs.score_head:
         display.say("Give it what it trained on, EOS included, as `objectives preview` shows.")
@@ -139,6 +147,7 @@ def evaluate(
     device, ranks, display = _surroundings(settings)
     inputs = Inputs.find(objective, settings, display)
     rows = Split.whole(inputs.read(settings.data, display, held_out=True))
+    ranks.require_same(rows.table.fingerprint, "data")
 
     engine = assemble(inputs, settings, device, display, ranks)
     if inputs.trained_with_it:
@@ -146,7 +155,9 @@ def evaluate(
     batches = rows.batches_per_epoch(settings.batch_size)
     display.say(start_line(engine, rows, settings.batch_size, None, batches))
     with reusing_freed_memory(device), display.progress("batch", batches) as bar:
-        return engine.evaluate(rows, settings.batch_size, bar.advance)
+        return engine.within_memory(
+            partial(engine.evaluate, rows, settings.batch_size, bar.advance)
+        )
 
 
 def _surroundings(settings: EvalSettings) -> tuple[torch.device, Ranks, Display]:
@@ -165,35 +176,18 @@ def _schedule(settings: TrainSettings, steps: int, policy: Any) -> dict[str, Any
     }
 
 
-def _to_go_on_from(checkpoints: Checkpoints, folder: RunFolder, steps: int) -> Checkpoint | None:
-    """None for a run that stopped before its first checkpoint, and so starts again."""
-    checkpoint, record = checkpoints.newest(), folder.record
-    if checkpoint is None and (record.get("finished", True) or checkpoints.any_exist()):
-        raise UsageError(
-            f"--resume: {folder.path} has no whole checkpoint to go on from. Start a new run in "
-            "another folder; with --save-every, it can be lengthened later."
-        )
-    if checkpoint and checkpoint.facts["step"] > steps:
-        raise UsageError(
-            f"--resume: {checkpoint.path} is already past the {steps} steps asked for."
-        )
-    return checkpoint
-
-
 def _finished(inputs: Inputs, folder: RunFolder, device: torch.device, display: Display) -> Run:
-    display.warn(f"The run in {folder.path} has finished already.")
+    start = folder.record["settings"]["model"]
+    display.warn(f"The run in {folder.path}, from --model {start}, has finished already.")
     source = sources.find_model(folder.path.absolute(), "--output", inputs.models[POLICY].needs)
     model = loading.load(source, inputs.tokenizer, device, display.warn, frozen=False)
     return Run(folder.path, model, inputs.tokenizer, folder.logged_metrics())
 
 
 def _read_splits(
-    inputs: Inputs, settings: TrainSettings, display: Display
+    inputs: Inputs, settings: TrainSettings, record: dict[str, Any], display: Display
 ) -> tuple[Split, Split | None]:
-    needed = None
-    if settings.steps:
-        batches = math.ceil(settings.steps / steps_per_batch(inputs.objective))
-        needed = math.ceil(batches * settings.batch_size / (1 - (settings.eval_split or 0)))
+    needed = rows_to_stream(settings, steps_per_batch(inputs.objective), record)
     table = inputs.read(settings.data, display, needed=needed)
     if settings.eval_split is not None:
         return hold_out(table, settings.eval_split, settings.seed)

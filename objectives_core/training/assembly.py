@@ -17,7 +17,7 @@ from objectives_core.models.ranks import Ranks
 from objectives_core.models.runner import Limits, Plan, Runner, Unverified
 from objectives_core.models.scorer import Scorer
 from objectives_core.models.selfcheck import choose_plan
-from objectives_core.models.sharding import Sharding, wants_sharding
+from objectives_core.models.sharding import Sharding, is_sharded, wants_sharding
 from objectives_core.models.shared import Shared, Vocabulary
 from objectives_core.models.sources import ModelSource
 from objectives_core.models.vocabulary import stop_ids
@@ -42,6 +42,11 @@ def assemble(
     precision = ranks.gather(hardware.choose_precision(settings.precision, device, source.config))[
         0
     ]
+    loaded = [each.loaded for each in inputs.models.values() if each.loaded is not None]
+    if any(ranks.gather(any(is_sharded(p) for each in loaded for p in each.parameters()))):
+        raise UsageError(
+            "A model that was given is sharded. Pass its folder, such as `run.output`."
+        )
     derive = REFERENCE in inputs.roles and REFERENCE not in inputs.models
 
     def load(source: ModelSource, frozen: bool) -> Any:
@@ -57,6 +62,9 @@ def assemble(
         start = weights.without_adapter(policy) if derive and source.has_adapter else policy
         if derive and start is policy:
             display.warn("With no --reference, the model is compared with itself.")
+    if sources.is_peft_model(source.loaded):
+        # The caller drew its adapter in each process. Views of these weights follow.
+        ranks.copy_from_main(p for name, p in policy.named_parameters() if "lora_" in name)
     if derive:
         modules[REFERENCE] = start
     modules = {POLICY: policy} | {
@@ -86,6 +94,8 @@ def assemble(
     with seeded(settings.seed, device):
         parameters = _own_parameters(inputs, handles[POLICY])
     fingerprints = {role: weights.fingerprint(module) for role, module in modules.items()}
+    everything = [weights.fingerprint(policy, whole=True), fingerprints]
+    ranks.require_same(everything, "weights")
     if sharded:
         if any(isinstance(handle.runner, Unverified) for handle in handles.values()):
             raise UsageError(f"{inputs.objective.name} runs a model itself. Use --parallel ddp.")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models.ranks import Ranks
-from objectives_core.models.sharding import whole
+from objectives_core.models.sharding import gathered, is_sharded
 from objectives_core.training.state import Snapshot
 
 FORMAT_VERSION = 1
@@ -49,11 +49,12 @@ class Checkpoints:
         snapshots: Mapping[str, Snapshot],
     ) -> bool:
         """Every rank calls it. False if the disk refused, which harms no earlier one."""
-        files = _files_of(tensors)
+        tensors = iter(tensors)
         path = self._folder / f"step-{facts['step']:06d}"
-        saved = self._ranks.is_main and self._write(path, facts, files, snapshots)
-        for _ in files:  # Gathering a sharded tensor takes all ranks.
-            pass
+        saved = self._ranks.is_main and self._write(path, facts, _files_of(tensors), snapshots)
+        for _, tensor in tensors:
+            if is_sharded(tensor):
+                gathered(tensor)  # That takes all ranks.
         return self._ranks.gather(saved)[0]
 
     def newest(self) -> Checkpoint | None:
@@ -131,7 +132,7 @@ def _step_of(path: Path) -> int:
 def _files_of(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     contents, size = {}, 0
     for name, tensor in tensors:
-        contents[name] = whole(tensor).contiguous()
+        contents[name] = gathered(tensor).cpu().contiguous()
         size += contents[name].nbytes
         if size >= _FILE_BYTES:
             yield contents

@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import random
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ from objectives_core.training.reward_lookup import Reward
 from objectives_core.training.rewarding import Judge
 from objectives_core.training.tally import Tally
 
+T = TypeVar("T")
 _SMALLEST_BUDGET = 16
 _TRAINING, _EVALUATION = 0, 1
 
@@ -52,6 +54,19 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _others_seeded(seed: int) -> Iterator[None]:
+    """Python's and numpy's generators, so that their users too agree across ranks and on resume."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
 @dataclass(frozen=True)
 class Engine:
     objective: Objective
@@ -64,6 +79,8 @@ class Engine:
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of each model's weights at the start."""
     state: dict[str, Any] = field(default_factory=dict)
+    seeds_all: bool = True
+    """The conformance checks turn this off, to find draws that do not belong to a row."""
 
     @property
     def policy(self) -> Handle:
@@ -158,8 +175,19 @@ class Engine:
         runner, rows = self.policy.runner, sequences_by_row(batch)
         return split_among(self.ranks.count, rows, runner.plan.layout, runner.limits.token_budget)
 
-    def halve_budget(self) -> None:
-        """After memory has run out."""
+    def within_memory(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+        """The split changes no result, so work that runs out of memory is done with a finer one."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.ranks.count > 1:
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            undo()
+            self._halve_budget()
+
+    def _halve_budget(self) -> None:
         budget = self.policy.runner.limits.token_budget // 2
         if budget < _SMALLEST_BUDGET:
             raise TrainingError(
@@ -228,7 +256,8 @@ class Engine:
             model.forget()
         self.shared.updates = steps_per_batch(self.objective) if purpose == _TRAINING else 0
         self.shared.encode_prompts = table.prompts_for if table and table.keeps_rows else None
-        with seeded(seed(number), self.device), streams:
+        others = _others_seeded(seed(number)) if self.seeds_all else nullcontext()
+        with seeded(seed(number), self.device), others, streams:
             yield
 
 

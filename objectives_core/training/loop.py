@@ -4,10 +4,9 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
-
-import torch
 
 from objectives_core.contract.objective import Objective, steps_per_batch
 from objectives_core.contract.schema import Schema
@@ -74,7 +73,7 @@ class Loop:
     def _step(self, batch: Schema, passes: int) -> dict[str, float]:
         kept = self.kept
         try:
-            metrics = self._within_memory(batch, passes)
+            metrics = self.engine.within_memory(partial(self._gradient, batch, passes), self._undo)
             self.kept = {}
             return metrics | self.optimizer.update(self.step + 1)
         except TrainingError as error:
@@ -86,20 +85,9 @@ class Loop:
                 + (advice if isinstance(error, NotFiniteError) else "")
             ) from error
 
-    def _within_memory(self, batch: Schema, passes: int) -> dict[str, float]:
-        """The split never changes the gradient, so a step can be tried again with a finer one."""
-        while True:
-            try:
-                return self._gradient(batch, passes)
-            except torch.OutOfMemoryError:
-                if self.engine.ranks.count > 1:
-                    raise
-            # Outside the handler, whose traceback holds the activations.
-            self.optimizer.clear_gradients()
-            self.engine.halve_budget()
-            self.restore(
-                {name: kept.values(self.engine.device) for name, kept in self.kept.items()}
-            )
+    def _undo(self) -> None:
+        self.optimizer.clear_gradients()
+        self.restore({name: kept.values(self.engine.device) for name, kept in self.kept.items()})
 
     def _gradient(self, batch: Schema, passes: int) -> dict[str, float]:
         engine, step, table = self.engine, self.step + 1, self.data.table

@@ -26,10 +26,13 @@ def record_of(inputs: Inputs, settings: TrainSettings, rows: Split) -> dict[str,
         # A loaded model may differ from the one that its name leads to.
         "reference": reference.name if reference.loaded is None else None,
         "settings": _plain(given),
-        "chosen": {"max_length": inputs.max_length, "chat": rows.table.has_conversations},
+        "chosen": {
+            "max_length": inputs.max_length,
+            "chat": rows.table.has_conversations,
+            "streamed_rows": rows.table.most_rows,
+        },
         "rows": rows.table.report.counts() | {"trained_on": len(rows)},
         "data": rows.table.fingerprint,
-        "rewards": [f"{reward.weight:g}*{reward.label}" for reward in inputs.rewards],
         "finished": False,
     }
 

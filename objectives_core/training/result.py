@@ -1,5 +1,6 @@
 """What a finished run leaves: the model, and the objective's state and parameters."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from safetensors.torch import load_model, save_model
 
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models import weights
+from objectives_core.models.scorer import SCORES_AFTER_EOS, Scorer
 from objectives_core.models.sources import ModelSource, is_peft_model
 from objectives_core.training.checkpoints import flush_to_disk
 from objectives_core.training.display import Display
@@ -18,10 +20,30 @@ _PARAMETERS = "parameters.safetensors"
 
 
 def save_result(engine: Engine, module: Any, folder: Path) -> None:
+    """Files get their names only once all are written, as they may replace an earlier result."""
+    draft = folder / ".result"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        _write(engine, module, draft, str(folder.resolve()))
+        for path in list(draft.iterdir()):
+            flush_to_disk(path)
+            if path.is_dir():
+                shutil.rmtree(folder / path.name, ignore_errors=True)
+            path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    if not is_peft_model(module):
+        # An adapter that is trained on this object next must name these weights as its base.
+        module.name_or_path = module.config.name_or_path = str(folder.resolve())
+
+
+def _write(engine: Engine, module: Any, folder: Path, name: str) -> None:
+    if isinstance(engine.policy.runner, Scorer):
+        setattr(module.config, SCORES_AFTER_EOS, True)
     if is_peft_model(module) and weights.has_own_base(module):
         # The original base lacks the head or tokens that the objective added.
         weights.without_adapter(module).save_pretrained(folder)
-        module.active_peft_config.base_model_name_or_path = str(folder.resolve())
+        module.active_peft_config.base_model_name_or_path = name
         module.save_pretrained(folder, save_embedding_layers=False)
     else:
         module.save_pretrained(folder)
@@ -29,11 +51,6 @@ def save_result(engine: Engine, module: Any, folder: Path) -> None:
     save_state(engine.state, folder)
     if engine.parameters is not None:
         save_model(engine.parameters, str(folder / _PARAMETERS))
-    for path in folder.glob("*.safetensors"):
-        flush_to_disk(path)
-    if not is_peft_model(module):
-        # An adapter that is trained on this object next must name these weights as its base.
-        module.name_or_path = module.config.name_or_path = str(folder.resolve())
 
 
 def load_objectives_own(engine: Engine, folder: Path) -> None:

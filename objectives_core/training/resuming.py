@@ -1,10 +1,12 @@
 """What may differ between a run and the command that resumes it."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from objectives_core.errors import UsageError
 from objectives_core.settings import TrainSettings, flag
+from objectives_core.training.checkpoints import Checkpoint, Checkpoints
 
 # The run's own choices stand, unless the command names another.
 _KEPT = ("precision", "layout", "token_budget")
@@ -20,13 +22,49 @@ def with_recorded_choices(
     settings: TrainSettings, record: dict[str, Any], budget: int | None
 ) -> TrainSettings:
     """`budget` is the checkpoint's, which is lower than the record's if memory ran out."""
-    chosen = record["chosen"] | ({"token_budget": budget} if budget else {})
-    chosen["layout"] = {"own": "auto"}.get(chosen["layout"], chosen["layout"].partition(",")[0])
-    repeated = {name for name in _KEPT if getattr(settings, name) == record["settings"][name]}
-    left_open = {
-        name for name in (*_KEPT, "warmup_steps") if getattr(settings, name) in (None, "auto")
-    }
-    return settings.model_copy(update={name: chosen[name] for name in left_open | repeated})
+    # Each model steps down from the fastest layout by itself, so that is what must be kept.
+    chosen = record["chosen"] | {"layout": record["chosen"]["fastest_layout"]}
+    chosen["token_budget"] = budget or chosen["token_budget"]
+    names = (*_KEPT, "warmup_steps")
+    kept = (n for n in names if getattr(settings, n) in (None, "auto", record["settings"][n]))
+    return settings.model_copy(update={name: chosen[name] for name in kept})
+
+
+def rows_to_stream(settings: TrainSettings, passes: int, record: dict[str, Any]) -> int | None:
+    """As many as the steps use. A run that is resumed keeps the rows that it was shuffling."""
+    if not settings.steps:
+        return None
+    batches = math.ceil(settings.steps / passes)
+    needed = math.ceil(batches * settings.batch_size / (1 - (settings.eval_split or 0)))
+    if not (before := record.get("chosen", {}).get("streamed_rows")):
+        return needed
+    if needed > before:
+        raise UsageError(
+            f"--resume: the run streamed {before} rows, and cannot take in more. Keep --steps "
+            f"{record['chosen']['steps']} and --batch-size as they were."
+        )
+    return int(before)
+
+
+def to_go_on_from(
+    checkpoints: Checkpoints, record: dict[str, Any], steps: int
+) -> Checkpoint | None:
+    """None for a run that stopped before its first checkpoint, and so starts again."""
+    if record.get("finished") and steps < record["chosen"]["steps"]:
+        raise UsageError(
+            f"--resume: the run has finished, with more than the {steps} steps asked for."
+        )
+    checkpoint = checkpoints.newest()
+    if checkpoint is None and (record.get("finished", True) or checkpoints.any_exist()):
+        raise UsageError(
+            "--resume: the run has no whole checkpoint to go on from. Start a new one in another "
+            "folder; with --save-every, it can be lengthened later."
+        )
+    if checkpoint and checkpoint.facts["step"] > steps:
+        raise UsageError(
+            f"--resume: {checkpoint.path} is already past the {steps} steps asked for."
+        )
+    return checkpoint
 
 
 def check_same_run(then: dict[str, Any], now: dict[str, Any], warn: Callable[[str], None]) -> None:
@@ -40,8 +78,13 @@ def check_same_run(then: dict[str, Any], now: dict[str, Any], warn: Callable[[st
         if name in now["chosen"] and now["chosen"][name] != then["chosen"][name]:
             effect = " The schedule follows it." if name == "steps" else ""
             warn(_change(flag(name), then["chosen"][name], now["chosen"][name]) + effect)
-    if "models" in now and then["rewards"] != now["rewards"]:
-        warn(_change("--reward", then["rewards"], now["rewards"]))
+    if "models" not in now:
+        return
+    if then["rewards"] != now["rewards"]:
+        warn(_change("--reward", *(" + ".join(each["rewards"]) for each in (then, now))))
+    versions = [each["objective"]["version"] for each in (then, now)]
+    if versions[0] != versions[1]:
+        warn(_change("The objective's version", *versions))
 
 
 def _conflicts(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

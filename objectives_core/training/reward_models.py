@@ -1,6 +1,7 @@
 """A classifier as a reward: it reads the text with its own tokenizer, template and limit."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from objectives_core.errors import RewardError, UsageError, name_rows, one_line,
 from objectives_core.models import sources
 from objectives_core.models.classifier import Classifier
 from objectives_core.models.ranks import Ranks
+from objectives_core.models.scorer import SCORES_AFTER_EOS
 from objectives_core.training.folder import recorded
 
 _FLAG = "--reward"
@@ -43,7 +45,9 @@ class RewardModel:
         limits = [sources.position_limit(source.config), self._tokenizer.model_max_length]
         self.limit = int(min(filter(None, [*limits, _NO_LIMIT])))
         self._encoder = Encoder(self._tokenizer, scoring=True)
-        self._trained_here = loaded is None and bool(recorded(source.name))
+        # An adapter saves no config, and earlier runs did not mark theirs.
+        is_a_run = loaded is None and bool(recorded(source.name))
+        self._wants_eos = is_a_run or getattr(source.config, SCORES_AFTER_EOS, False)
         self._said: set[str] = set()
 
     @staticmethod
@@ -57,22 +61,28 @@ class RewardModel:
     def load(
         self, device: torch.device, budget: int, ranks: Ranks, warn: Callable[[str], None]
     ) -> None:
-        from objectives_core.models.loading import load_classifier  # `preview` can skip peft.
+        from objectives_core.models import loading, weights  # `preview` can skip peft.
 
-        self._classifier = Classifier(load_classifier(self._source, device), budget, ranks)
-        self._warn = warn
+        module = loading.load_classifier(self._source, device)
+        self._classifier, self._warn = Classifier(module, budget, ranks), warn
+        self.fingerprint = weights.fingerprint(module)
+        self.limit = min(self.limit, self._classifier.most_positions or _NO_LIMIT)
 
     def score(
         self, prompts: Sequence[str | Conversation], replies: Sequence[str], rows: Sequence[int]
     ) -> tuple[list[float], list[bool]]:
         """Each reply's reward, and whether its text was cut."""
         encoded = [self._fitted(*each) for each in zip(prompts, replies, rows, strict=True)]
-        outputs = self._classifier([ids for ids, _ in encoded])
+        outputs = self._classifier([ids for ids, _ in encoded], partial(self._failure, rows))
         kind = self._source.config.problem_type
         if len(self._labels) > 1 and kind != "regression":
             many = kind == "multi_label_classification"
             outputs = outputs.sigmoid() if many else outputs.softmax(-1)
         return outputs[:, self._column].tolist(), [cut for _, cut in encoded]
+
+    def _failure(self, rows: Sequence[int], places: list[int], error: Exception) -> RewardError:
+        where = name_rows(sorted({rows[place] for place in places}))
+        return RewardError(f"The reward {self.name} failed on {where}: {one_line(error)}.")
 
     def _column_of(self, label: str | None) -> int:
         names, where = list(self._labels.values()), f"{_FLAG} {self._source.label}"
@@ -125,7 +135,7 @@ class RewardModel:
                 "with blank lines between them.",
             )
             prompt = as_plain_text(prompt)
-        if self._trained_here:
+        if self._wants_eos:
             return list(map(int, self._encoder.text(prompt, reply).sequence.ids))
         return list(self._tokenizer.encode(prompt + reply, verbose=False))
 

@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import math
+import os
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,12 +25,18 @@ from objectives_core.training.reward_lookup import Reward
 from objectives_core.training.reward_models import RewardModel
 
 Arguments = dict[str, list[Any]]
+_NEVER_GIVEN = ("completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
 def check_columns(rewards: Sequence[Reward], columns: Collection[str], source: str) -> None:
     for reward in rewards:
         for p in reward.parameters:
             required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if required and p.name in _NEVER_GIVEN and p.name not in columns:
+                raise UsageError(
+                    f"The reward {reward.label} takes `{p.name}`, but a reward gets only text and "
+                    "columns: no token ids, and nothing of the trainer. Remove that parameter."
+                )
             if required and p.name not in ("prompts", "completions", *columns):
                 raise UsageError(
                     f"The reward {reward.label} takes `{p.name}`, which is not a column of "
@@ -68,6 +75,12 @@ class Judge(Rewards):
             self._given[f"reward/{label}"] += [x for x in values if not math.isnan(x)]
         stacked = torch.stack([r.weight * torch.tensor(each[r.label]) for r in self._rewards])
         total = stacked.nansum(0).masked_fill(stacked.isnan().all(0), math.nan)
+        if total.isnan().all():
+            self._shared.warn_once(
+                "no reward",
+                f"No reward applies to {name_rows(sorted(set(rows)))}: {', '.join(each)} gave None "
+                "for a whole batch, which teaches nothing. This is said once.",
+            )
         for n, truncated in enumerate(self._policy.truncated(completions).tolist()):
             sample = {"row": rows[n] + 1, "prompt": arguments["prompts"][n], "completion": texts[n]}
             sample |= {"truncated": truncated, "reward": total[n].item()}
@@ -104,10 +117,12 @@ class Judge(Rewards):
         given, tokenizer = self._table.as_given(rows), self._policy.tokenizer
         arguments = {name: [row.get(name) for _, row in given] for name in self._table.columns}
         arguments |= {"prompts": [], "completions": []}
-        texts = []
+        texts, added = [], tokenizer.added_tokens_decoder
         for (prompt, _), sequence in zip(given, sequences_of(completions), strict=True):
             start = sequence.scored[0] if len(sequence.scored) else len(sequence.ids)
             context, reply = sequence.ids[:start].tolist(), sequence.targets.tolist()
+            if reply and reply[-1] in self._policy.stop_ids and reply[-1] in added:
+                reply.pop()  # A control token, though not one that is marked as special.
             texts.append(text := decode_reply(tokenizer, context, reply, skip_special_tokens=True))
             if prompt is None:
                 prompt = tokenizer.decode(context, skip_special_tokens=True)
@@ -139,6 +154,14 @@ def _culprits(reward: Reward, arguments: Arguments, rows: list[int], kind: type)
     return failing or distinct
 
 
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls, as clients and locks bind to it; in a thread, as a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _called(reward: Reward, arguments: Arguments) -> list[float | None]:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in reward.parameters):
         accepted = {parameter.name for parameter in reward.parameters}
@@ -146,6 +169,5 @@ def _called(reward: Reward, arguments: Arguments) -> list[float | None]:
     function: Any = reward.source
     values = function(**deepcopy(arguments))
     if inspect.iscoroutine(values):
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own event loop is already running.
-            values = thread.submit(asyncio.run, values).result()
+        values = asyncio.run_coroutine_threadsafe(values, _event_loop(os.getpid())).result()
     return [None if value is None else float(value) for value in values]

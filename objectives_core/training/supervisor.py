@@ -2,10 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from objectives_core.errors import NotFiniteError, TrainingError, UsageError
+from objectives_core.errors import NotFiniteError, TrainingError
+from objectives_core.models.ranks import SHARED_ERRORS
 from objectives_core.training.batches import Split
 from objectives_core.training.callbacks import Callbacks
 from objectives_core.training.checkpoints import Checkpoint, Checkpoints
@@ -27,82 +30,102 @@ class Supervisor:
     callbacks: Callbacks
     display: Display
     _saved_step: int = 0
-    _logged_step: int = 0
+    _reported_step: int = 0
+    _owed: dict[str, Any] | None = None
+    """A step that was made, but whose evaluation or callbacks failed: what its report needs."""
 
     def resume(self, checkpoint: Checkpoint) -> None:
         loop = self.loop
         loop.optimizer.restore(checkpoint.tensors())
         names = ("state", "batch")
         loop.restore({n: load_values(checkpoint.path, n, loop.engine.device) for n in names})
-        loop.step = self._saved_step = self._logged_step = checkpoint.facts["step"]
+        loop.step = self._saved_step = self._reported_step = checkpoint.facts["step"]
+        self._owed = checkpoint.facts["owed"]
 
-    def run(self, steps: int) -> None:
-        loop, ranks, every = self.loop, self.loop.engine.ranks, self.loop.settings.save_every
-        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        with (
-            Interruption(self.display.warn, launched=ranks.count > 1) as interruption,
-            self.display.progress("step", steps, done=loop.step) as bar,
-        ):
+    def run(self, steps: int, finish: Callable[[], None]) -> None:
+        """`finish` saves the result. A signal waits for it too."""
+        loop, ranks = self.loop, self.loop.engine.ranks
+        with Interruption(self.display.warn, launched=ranks.count > 1) as interruption:
             try:
-                for metrics in loop.run(steps):
-                    self._report(metrics, steps, bar)
-                    heard = ranks.gather((interruption.received, time.monotonic() > due))
-                    signal, late = map(max, zip(*heard, strict=True))
-                    if signal:
-                        stop_as(signal)
-                    if (loop.step % every == 0 or loop.step == steps) if every else late:
-                        self.save()
-                        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+                with self.display.progress("step", steps, loop.step - bool(self._owed)) as bar:
+                    self._make_steps(steps, interruption, bar)
+                finish()
             except BaseException as error:
                 # Saving takes all ranks, and only these errors reach them all.
-                agreed = isinstance(
-                    error, TrainingError | UsageError | KeyboardInterrupt | SystemExit
-                )
-                if ranks.count == 1 or agreed:
+                if ranks.count == 1 or isinstance(error, SHARED_ERRORS):
                     self._save_what_is_sound()
                 raise
+        if signal := max(ranks.gather(interruption.received)):
+            stop_as(signal)
 
-    def save(self) -> None:
+    def _make_steps(self, steps: int, interruption: Interruption, bar: Bar) -> None:
+        loop, ranks, every = self.loop, self.loop.engine.ranks, self.loop.settings.save_every
+        if self._owed:
+            self._report(self._owed["metrics"], self._owed["samples"], steps, bar)
+        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        for metrics in loop.run(steps):
+            self._report(metrics, loop.samples[: loop.settings.log_completions], steps, bar)
+            heard = ranks.gather((interruption.received, time.monotonic() > due))
+            signal, late = map(max, zip(*heard, strict=True))
+            if signal:
+                stop_as(signal)
+            # An older checkpoint alone would make a run that is lengthened repeat steps.
+            last = loop.step == steps and (every or self._saved_step)
+            if last or (loop.step % every == 0 if every else late):
+                self._save()
+                due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+    def _save(self) -> None:
         loop = self.loop
         facts = {
             "step": loop.step,
             "token_budget": loop.engine.policy.runner.limits.token_budget,
-            "log_bytes": self.folder.log_sizes(),
+            "log_bytes": self._owed["log_bytes"] if self._owed else self.folder.log_sizes(),
+            "owed": self._owed,
         }
         if self.checkpoints.save(facts, loop.optimizer.tensors(), loop.kept):
             self._saved_step = loop.step
 
     def _save_what_is_sound(self) -> None:
         loop = self.loop
-        if loop.kept and self._saved_step < loop.step == self._logged_step:
-            self.save()
+        if loop.kept and self._saved_step < loop.step == self._reported_step:
+            self._save()
         if self._saved_step:
             self.display.warn(
                 f"{self.folder.path} has a checkpoint of step {self._saved_step}. "
                 "To go on from it, run the same command with --resume."
             )
 
-    def _report(self, metrics: dict[str, float], steps: int, bar: Bar) -> None:
+    def _report(
+        self, metrics: dict[str, float], samples: list[dict[str, Any]], steps: int, bar: Bar
+    ) -> None:
         loop, settings, ranks = self.loop, self.loop.settings, self.loop.engine.ranks
         every = settings.eval_every or steps_per_epoch(loop.engine.objective, settings, loop.data)
+        complete = dict(metrics)
         try:
             if self.held_out is not None and (loop.step % every == 0 or loop.step == steps):
                 bar.note("evaluating")
-                metrics |= {f"eval_{k}": v for k, v in self._evaluate(self.held_out).items()}
-            metrics = ranks.each(partial(self.callbacks.measure, metrics))[0]
-        finally:
-            # The step was made, so a checkpoint of it needs its line.
-            self.folder.log(metrics, loop.samples[: settings.log_completions])
-            self._logged_step = loop.step
-        ranks.on_main(partial(self.callbacks.record, metrics))
-        shown = (f"{name} {metrics[name]:.4f}" for name in ("loss", "reward") if name in metrics)
-        bar.advance("  ".join(shown), metrics["epoch"])
-        if results := [f"{k} {v:.4f}" for k, v in metrics.items() if k.startswith("eval_")]:
+                complete |= {f"eval_{k}": v for k, v in self._evaluate(self.held_out).items()}
+            complete = ranks.each(partial(self.callbacks.measure, complete))[0]
+        except BaseException as error:
+            if ranks.count == 1 or isinstance(error, SHARED_ERRORS):
+                sizes = self.folder.log_sizes()
+                self._owed = {"metrics": metrics, "samples": samples, "log_bytes": sizes}
+                self._reported_step = loop.step
+                self.folder.log(complete, samples)
+            raise
+        self.folder.log(complete, samples)
+        self._owed, self._reported_step = None, loop.step
+        ranks.on_main(partial(self.callbacks.record, complete))
+        shown = (f"{name} {complete[name]:.4f}" for name in ("loss", "reward") if name in complete)
+        bar.advance("  ".join(shown), complete["epoch"])
+        if results := [f"{k} {v:.4f}" for k, v in complete.items() if k.startswith("eval_")]:
             self.display.say(f"After step {loop.step}: {', '.join(results)}")
 
     def _evaluate(self, rows: Split) -> dict[str, float]:
         try:
-            return self.loop.engine.evaluate(rows, self.loop.settings.batch_size)
+            engine, batch_size = self.loop.engine, self.loop.settings.batch_size
+            return engine.within_memory(partial(engine.evaluate, rows, batch_size))
         except NotFiniteError as error:
             # The weights are sound, so this must not cost the run.
             self.display.warn(f"Held-out data: {error}")

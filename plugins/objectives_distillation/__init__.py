@@ -4,8 +4,9 @@ from objectives_core import Objective, hookimpl
 from objectives_distillation.gkd import GKD
 from objectives_distillation.gold import GOLD
 from objectives_distillation.minillm import MiniLLM
+from objectives_online.common import giving_way
 
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
-    return [GKD, GOLD, MiniLLM]
+    return [GKD, *giving_way(GOLD, MiniLLM)]

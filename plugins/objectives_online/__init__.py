@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from objectives_core import Objective, hookimpl
+from objectives_online.common import giving_way
 from objectives_online.gmpo import GMPO
 from objectives_online.grpo import GRPO
 from objectives_online.grpo_replay import GRPOReplay
@@ -17,9 +18,9 @@ from objectives_online.xpo import XPO
 
 @hookimpl
 def objectives() -> list[type[Objective]]:
-    return [GMPO, GRPO, GRPOReplay, NashMD, OnlineDPO, PPO, RLOO, XPO]
+    return giving_way(GMPO, GRPO, GRPOReplay, NashMD, OnlineDPO, PPO, RLOO, XPO)
 
 
 @hookimpl
 def rewards() -> list[Callable[..., Any]]:
-    return [final_answer, length_penalty, regex]
+    return giving_way(final_answer, length_penalty, regex)

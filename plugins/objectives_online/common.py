@@ -54,6 +54,13 @@ class Online(Objective):
         return self.logprobs(policy, completion) if policy.updates > 1 else None
 
 
+def giving_way(*offers: Any) -> list[Any]:
+    """Other plugins may have had these names first, and programs that use them must go on working."""
+    for offer in offers:
+        offer.gives_way = True
+    return list(offers)
+
+
 def log_ratio(logprobs: Tensor, old: Tensor | None) -> Tensor:
     return logprobs - (logprobs.detach() if old is None else old)
 

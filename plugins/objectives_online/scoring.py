@@ -11,7 +11,9 @@ _NUMBER = re.compile(
     r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
     r"(?:\.\d+)?(?:/[1-9]\d*)?"
 )
-_MARK = re.compile(r"####|\\boxed\{|<answer>")
+_MARK = re.compile(r"####(?=\W*\d|\s*\\)|\\boxed\{|<answer>")  # Not a Markdown heading's.
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_EXPRESSION = re.compile(r"\\(sqrt|pi|[dt]?frac)|\^")
 _MOST_DIGITS = 100
 
 
@@ -19,7 +21,7 @@ def final_answer(completions: list[Any], answer: list[Any]) -> list[float | None
     """1 if the completion's final number is that of the column `answer`, else 0.
 
     The final number is the first after the last `####`, `\\boxed{` or `<answer>`, or without such
-    a mark the last one. It does not apply to a row whose answer has no number.
+    a mark the last one. It does not apply to a row whose answer is not a number.
     """
     expected = [None if each is None else _final_number(_text(each)) for each in answer]
     return [
@@ -60,7 +62,11 @@ def _text(value: Any) -> str:
 
 
 def _final_number(text: str) -> Fraction | None:
-    *before, last = _MARK.split(text)
+    plain = _FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace("\\!", ""))
+    *before, last = _MARK.split(plain)
+    last = last.strip()
+    if _EXPRESSION.search(last.partition("\n")[0] if before else last.rpartition("\n")[2]):
+        return None
     numbers = _NUMBER.findall(last)
     if not numbers or len(written := numbers[0 if before else -1]) > _MOST_DIGITS:
         return None
