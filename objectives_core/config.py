@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,5 +56,23 @@ def read_config(
         values[setting] = value
     if not isinstance(values.get(OBJECTIVE, ""), str):
         raise UsageError(f"{name}: '{OBJECTIVE}' must be a name. Hyperparameters go under 'set'.")
+    if isinstance(values.get("set"), dict):
+        values["set"] = dict(_dotted(values["set"]))
+    if isinstance(values.get("column"), dict):
+        values["column"] = {name: "" if c is None else c for name, c in values["column"].items()}
+    for key in ("data", "eval_data", "model"):
+        if not isinstance(values.get(key), str | None):
+            raise UsageError(
+                f"{name}: '{key}' must be one name or path. Several files take a glob."
+            )
     wanted = (OBJECTIVE, *settings.model_fields)
     return {key: value for key, value in values.items() if key in wanted and value is not None}
+
+
+def _dotted(hyperparameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """TOML reads `term.beta = 1` as a table."""
+    for name, value in hyperparameters.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", each) for key, each in value.items())
+        else:
+            yield name, value

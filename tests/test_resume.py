@@ -17,6 +17,7 @@ import objectives_core as oc
 from objectives_core.models.runner import Runner
 from objectives_core.testing.tiny import tiny_reward
 from objectives_core.training import checkpoints, result, supervisor
+from objectives_core.training.folder import recorded
 from objectives_core.training.state import Snapshot, load_state, load_values
 from support import ROOT, assert_close, forked
 from tiny import COMPLETIONS, PAIRS, PROMPTS, make_model, make_tokenizer
@@ -117,7 +118,8 @@ def test_sigkill_at_any_write_loses_nothing(name, train, tmp_path):
         if forked(killed_at, count) != -signal.SIGKILL:
             break
         kills += 1
-        if (log := tmp_path / f"run{count}" / "metrics.jsonl").exists():
+        log = tmp_path / f"run{count}" / "metrics.jsonl"
+        if log.exists() and not recorded(str(log.parent))["finished"]:
             log.write_text(log.read_text() + '{"step": 9, "lo')
         assert contents(train(f"run{count}", resume=True, **options).output) == whole
     assert kills >= 10

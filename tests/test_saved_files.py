@@ -105,6 +105,37 @@ def test_a_file_with_no_header(name, tmp_path):
         read(Demonstrations, tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "renames", "message"),
+    [
+        ("a.csv", "query,response\nQ,A\n", {}, "no column 'completion'"),
+        ("a.csv", "body\nfirst\ntext\nthird\n", {}, "Found: body"),
+        (
+            "a.tsv",
+            'prompt\tcompletion\nQ\t"def f():\nx\treturn"\n',
+            {},
+            "has 3 rows, or 2 if quotes",
+        ),
+        ("a.txt", "good\t1\nbad\t0\nodd\n", {"text": "1"}, "line 3: 1 cells"),
+    ],
+)
+def test_what_is_in_doubt_is_refused(name, text, renames, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(oc.UsageError, match=message):
+        read(Demonstrations, tmp_path / name, **renames)
+
+
+def test_files_that_were_joined_lose_their_second_header(tmp_path):
+    (tmp_path / "a.csv").write_bytes(2 * table().encode("utf-8-sig"))
+    assert seen(tmp_path / "a.csv") == seen(2 * ROWS)
+
+
+def test_a_conversation_in_a_cell_is_asked_without_its_reply():
+    turns = [{"Role": "user", "Content": "Q"}, {"Role": "Assistant", "Content": "A"}]
+    batch, _ = read(oc.get("grpo").schema, [{"messages": json.dumps(turns)}])
+    assert marked(batch.prompt) == ["[<im>user\nQ</s>\n<im>assistant\n]"]
+
+
 def test_lines_of_text_and_a_header_of_numbers(tmp_path):
     (tmp_path / "a.txt").write_text("One, two; three\n\nFour, five; six\n")
     assert (
@@ -170,6 +201,12 @@ PAIR = {"prompt": [user("Q")], "chosen": "a", "rejected": "b"}
             {"prompt": [user("a"), assistant("b"), user("c")], "completion": "d", "system": "s"},
         ),
         ({"instruction": "Add", "output": "3", "text": "### Add 3"}, {"text": "### Add 3"}),
+        ({"input": "Add\n\n1 2", "output": "3", "source_ids": [1]}, ASKED),
+        ({"question": [user("Add\n\n1 2")], "answer": "3"}, ASKED),
+        (
+            {"question": "Hi", "completion": "Hi you"},
+            {"prompt": [user("Hi")], "completion": "Hi you"},
+        ),
         ({"prompt": "Q", "response": "A"}, {"prompt": "Q", "completion": "A"}),
         (OPENAI | {"input": {"messages": [user("Q")], "tools": []}}, PAIR),
         ({"question": "Q", "chosen": "a", "rejected": "b"}, PAIR),
@@ -189,8 +226,8 @@ def test_requests_for_a_base_model_are_text_and_conversations_need_a_template():
     bare = make_tokenizer(template=None)
     batch, report = read(Demonstrations, [{"question": "Q", "answer": "A"}], bare)
     assert marked(batch.completion) == ["Q\n\n[A</s>]"]
-    assert report.lines() == [report.notes[0]]
-    assert "--chat-template" in report.notes[0]
+    assert "made from answer, question" in report.lines()[0]
+    assert "--chat-template" in report.lines()[1]
     with pytest.raises(oc.UsageError, match=r"no chat template.*--chat-template"):
         read(Demonstrations, [ASKED], bare)
 
@@ -254,7 +291,7 @@ def test_a_row_past_the_limit_is_refused_before_it_is_tokenised(
         texts = {
             "a.jsonl": json.dumps(rows[0]),
             "a.json": json.dumps(rows),
-            "a.csv": 'text\n"' + "a\n" * 9**6 + '"',
+            "a.csv": 'text\n"' + "a\n" * 9**4 + '"',
         }
         (data := tmp_path / name).write_text(texts.get(name, rows[0]["text"]))
     monkeypatch.delattr(Encoder, "text")

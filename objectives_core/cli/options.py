@@ -68,6 +68,8 @@ def configured(
     for pair in (("steps", "epochs"), ("eval_data", "eval_split")):
         if typed.keys() & set(pair):
             values = {key: value for key, value in values.items() if key not in pair}
+    if typed.get("lora") is False:
+        values = {key: value for key, value in values.items() if not key.startswith("lora_")}
     for key in typed.keys() & values.keys():
         if get_origin(settings.model_fields[key].annotation) is dict:
             with suppress(TypeError, ValueError):  # The settings will say what is wrong.

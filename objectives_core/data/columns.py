@@ -17,7 +17,7 @@ ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completi
 @lru_cache(maxsize=1024)
 def folded(name: str) -> str:
     """Without what people vary in a column's name."""
-    return re.sub(r"[\s_-]+", "", name).lower()
+    return re.sub(r"[\s\ufeff_-]+", "", name).lower()
 
 
 class ColumnMap:
@@ -34,7 +34,7 @@ class ColumnMap:
         self.names = [*sorted(names), *CHAT_COLUMNS, *ID_COLUMNS, *FORMAT_COLUMNS]
         self._spellings = {folded(name): name for name in (*self.names, *renames.values())}
         self._exact = {*self.names, *renames.values()}
-        self._respelt: dict[str, str] = {}
+        self.respelt: dict[str, str] = {}
         # The prompt picks last: a conversation is the prompt only beside another reply.
         self._fields = sorted(fields, key=lambda field: field.kind is Kind.PROMPT)
         self._renames = renames
@@ -45,7 +45,7 @@ class ColumnMap:
         self._used_renames: set[str] = set()
 
     def unused(self) -> list[str]:
-        return sorted(n for n in self._seen if self._respelt.get(n, n) not in self._used)
+        return sorted(n for n in self._seen if self.respelt.get(n, n) not in self._used)
 
     def mark_used(self, columns: set[str]) -> None:
         self._used |= columns
@@ -69,7 +69,7 @@ class ColumnMap:
                     raise ValueError(
                         f"'{key}' and another column both look like '{name}'; rename one"
                     )
-                self._respelt[key], present[name] = name, present[key]
+                self.respelt[key], present[name] = name, present[key]
         moved = {name: present[old] for name, old in self._renames.items() if old in present}
         self._used_renames.update(moved)
         taken = {*self._renames, *self._renames.values()}

@@ -31,23 +31,27 @@ class Delimited:
     def rows(self) -> Iterator[tuple[dict[str, str], int]]:
         if (delimiter := self._delimiter()) is None:
             name = "1" if "1" in self.renamed else "text"
+            self.note(f"{self.source.path}: each line is read as one text.")
             lines = enumerate(self._lines(), 1)
-            yield from (({name: line.removesuffix("\n")}, n) for n, line in lines if line.strip())
+            yield from (({name: line.rstrip("\r\n")}, n) for n, line in lines if line.strip())
             return
         quoted = delimiter != "\t" or self._has_quoting()
-        first = self._first_records(delimiter, quoted)
-        header, skipped = self._header(first)
+        header, skipped = self._header(self._first_records(delimiter, quoted))
+        if not header:
+            self.note(f"{self.source.path} is read with {_DELIMITERS[delimiter]} between cells.")
+        repeated = [folded(name) for name in header]
         for cells, line in islice(self._records(delimiter, quoted), skipped, None):
             header = header or [str(number) for number in range(1, len(cells) + 1)]
-            named = len(header) - next((n for n, name in enumerate(header[::-1]) if name), 0)
+            named = max((number for number, name in enumerate(header, 1) if name), default=0)
             if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
                 raise self._bad(line, f"{len(cells)} cells under a header of {named}", delimiter)
-            if any(cell.strip() for cell in cells[named:]):
-                raise self._bad(line, "a cell has no column name above it", delimiter)
-            if [cell.strip() for cell in cells] == header and len(header) > 1:
-                self.note(f"{self.source.path}, line {line} repeats the header, and is skipped.")
-            else:
-                yield {name: x for name, x in zip(header, cells, strict=False) if name}, line
+            if all(len(x) < 200 for x in cells) and [folded(x) for x in cells] == repeated:
+                fate = "skipped" if len(cells) > 1 else "kept as a row"
+                self.note(f"{self.source.path}, line {line} repeats the header, and is {fate}.")
+                if len(cells) > 1:
+                    continue
+            pairs = enumerate(zip(header, cells, strict=False), 1)
+            yield {name or f"column {n}": x for n, (name, x) in pairs if name or x.strip()}, line
 
     def _header(self, first: list[Record]) -> tuple[list[str], int]:
         """Its names, none if there is no header, and how many records come before the data."""
@@ -87,10 +91,8 @@ class Delimited:
         filled = [sum(bool(cell.strip()) for cell in cells) for cells, _ in first]
         place = known.index(max(known))
         above = zip(first[:place], filled, strict=False)
-        is_title = (
-            n < max(2, filled[place]) or cells[0].startswith("#") for (cells, _), n in above
-        )
-        return place if all(is_title) else 0
+        is_title = (n < filled[place] or cells[0].startswith("#") for (cells, _), n in above)
+        return place if self.suffix != ".txt" and all(is_title) else 0
 
     def _known(self, cells: list[str]) -> int:
         names = {folded(name) for name in (*self.names, *self.renamed) if not name.isdecimal()}
@@ -100,30 +102,42 @@ class Delimited:
         """The one that shows the most known columns, then cuts most evenly. None: lines of text."""
 
         def fit(delimiter: str) -> tuple[int, float]:
-            first = self._first_records(delimiter, quoted=delimiter != "\t")
-            widths = [len(cells) for cells, _ in first]
+            first = [cells for cells, _ in self._first_records(delimiter, delimiter != "\t")]
+            # A line that is merely indented is not cut.
+            widths = [len(cells) if sum(map(bool, cells)) > 1 else 1 for cells in first]
             even = max((widths.count(width) for width in widths if width > 1), default=0)
-            return max((self._known(cells) for cells, _ in first), default=0), even / (
-                len(widths) or 1
-            )
+            headers = first[:1] if self.suffix == ".txt" else first
+            return max(map(self._known, headers), default=0), even / (len(first) or 1)
 
         usual = "," if self.suffix == ".csv" else "\t"
-        fits = {delimiter: fit(delimiter) for delimiter in (usual, *_DELIMITERS)}
+        fits = {delimiter: fit(delimiter) for delimiter in ("\t", usual, *_DELIMITERS)}
         best = max(fits, key=lambda delimiter: fits[delimiter])
         if self.suffix == ".txt" and fits[best][0] < 2:
-            return "\t" if fits["\t"][1] > 0.9 else None
+            return "\t" if fits["\t"][0] or fits["\t"][1] > 0.5 else None
         # With one column, a semicolon in the text is no delimiter.
         return usual if fits[best][0] == fits[usual][0] and fits[best][1] < 1 else best
 
     def _has_quoting(self) -> bool:
         """Spreadsheets quote cells between tabs; in other such files a quote is just text."""
-        widths, lines = set(), 0
-        for cells, _ in self._records("\t", quoted=False):
-            widths.add(len(cells))
+        widths, opened, lines = set(), 0, 0
+        for cells, line in self._records("\t", quoted=False):
+            widths.add(len("\t".join(cells).rstrip("\t").split("\t")))
+            opened = opened or line * any(cell.startswith('"') for cell in cells)
             lines += 1
-        with suppress(UsageError):
-            return sum(1 for _ in self._records("\t", quoted=True)) == lines or len(widths) > 1
-        return False
+        try:
+            rows = sum(1 for _ in self._records("\t", quoted=True)) if opened else 0
+        except UsageError:
+            rows = 0
+        if rows and rows != lines and len(widths) == 1:
+            raise UsageError(
+                f"{self.source.path} has {lines} rows, or {rows} if quotes such as that on line "
+                f"{opened} enclose cells. Save it as CSV or JSONL, which leave no doubt."
+            )
+        if rows:
+            self.note(
+                f"{self.source.path}: quotes around a cell, as on line {opened}, are removed."
+            )
+        return bool(rows)
 
     def _first_records(self, delimiter: str, quoted: bool) -> list[Record]:
         first: list[Record] = []
@@ -147,13 +161,14 @@ class Delimited:
             raise self._bad(line, reason, delimiter) from None
 
     def _lines(self) -> Iterator[str]:
-        with self.source.open() as file:
+        with self.source.open(newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(self.most_chars + 2), ""), 1):
                 if len(line) > self.most_chars + 1:
                     raise UsageError(
                         f"{self.source.path}, line {number}: {too_large(self.most_chars)}."
                     )
-                yield line
+                # A spreadsheet on Windows also ends the lines inside a cell in CRLF.
+                yield line.replace("\r\n", "\n")
 
     def _bad(self, line: int, reason: str, delimiter: str) -> UsageError:
         return UsageError(

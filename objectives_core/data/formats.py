@@ -10,9 +10,10 @@ from objectives_core.contract.schema import SCORED_KINDS, DataField, Kind
 from objectives_core.data.messages import as_plain_text, parse_json
 
 _OPENAI_REPLIES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
-_REQUESTS = ("instruction", "question")
+_REQUESTS = ("instruction", "question", "input")
+_SHORT = 12  # A request such as "Hi" may be in a reply by chance.
 _REPLIES = ("output", "answer", "response")
-FORMAT_COLUMNS = (*_OPENAI_REPLIES.values(), *_REQUESTS, *_REPLIES, "input", "context", "history")
+FORMAT_COLUMNS = (*_OPENAI_REPLIES.values(), *_REQUESTS, *_REPLIES, "context", "history")
 
 
 class Formats:
@@ -21,6 +22,12 @@ class Formats:
         self._prompt = next((field for field in fields if field.kind is Kind.PROMPT), None)
         self._replies = [field for field in fields if field.kind in SCORED_KINDS]
         self._has_template = has_template
+        self._texts_are_whole: bool | None = None
+        self._id_columns = {"input_ids"} | {
+            form.format(name)
+            for name in self._own
+            for form in ("{}_ids", "{}_input_ids", "input_ids_{}")
+        }
         self.columns_read: set[str] = set()
         self.wrote_plain_text = False
 
@@ -28,22 +35,32 @@ class Formats:
         spare = {
             name: row[name] for name in FORMAT_COLUMNS if name in row and name not in self._own
         }
-        if not spare or any(name.endswith("_ids") or name.startswith("input_ids") for name in row):
+        if not spare or any(name in self._id_columns for name in row):
             return row
         missing = [field.name for field in self._replies if not _has(row, field)]
         if spare.keys() & _OPENAI_REPLIES.values():
             return self._from_openai(spare, missing) | row
         added = {}
+        request = next((name for name in _REQUESTS if spare.get(name)), None)
+        prompted = self._prompt is None or _has(row, self._prompt)
+        if request and self._prompt and not prompted and self._is_wanted(row, spare[request]):
+            added[self._prompt.name], prompted = self._asked(spare, request), True
         reply = next((name for name in _REPLIES if name in spare), None)
-        if reply and missing and len(self._replies) == 1:
+        if reply and prompted and missing and len(self._replies) == 1:
             value = self._take(spare, reply)
-            added[missing[0]] = str(value) if type(value) is int else value
-        request = next((name for name in _REQUESTS if isinstance(spare.get(name), str)), None)
-        if request and self._prompt and not _has(row, self._prompt):
-            given = [row.get(field.name) for field in self._replies if field.name not in missing]
-            if all(_is_bare_reply(each, spare[request]) for each in given):
-                added[self._prompt.name] = self._asked(spare, request)
+            added[missing[0]] = str(value) if type(value) in (int, float) else value
         return row | added
+
+    def _is_wanted(self, row: Mapping[str, Any], request: Any) -> bool:
+        """Not beside whole texts or conversations. The first row shows if texts are whole."""
+        given: list[Any] = [row.get(field.name) for field in self._replies if _has(row, field)]
+        given = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in given]
+        if not all(isinstance(each, str | Mapping) for each in given):
+            return False
+        if given and self._texts_are_whole is None:
+            telling = isinstance(request, str) and (len(given) > 1 or len(request) > _SHORT)
+            self._texts_are_whole = telling and all(request.strip() in each for each in given)
+        return not (given and self._texts_are_whole)
 
     def _from_openai(self, spare: dict[str, Any], missing: list[str]) -> dict[str, Any]:
         found = {
@@ -59,10 +76,12 @@ class Formats:
 
     def _asked(self, spare: dict[str, Any], request: str) -> Any:
         """Alpaca's `history` is pairs of a request and its reply."""
+        if not isinstance(spare[request], str):
+            return self._take(spare, request)
         history = parse_json(self._take(spare, "history"), "'history'") or []
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
             raise ValueError("'history' must be a list of [request, reply] pairs")
-        parts = [self._take(spare, name) for name in (request, "input", "context")]
+        parts = [self._take(spare, name) for name in dict.fromkeys([request, "input", "context"])]
         if not all(isinstance(part, str | None) for part in parts):
             raise ValueError(f"beside '{request}', 'input' and 'context' must be text")
         texts = [*(text for pair in history for text in pair), "\n\n".join(filter(None, parts))]
@@ -71,18 +90,10 @@ class Formats:
         return turns if self._has_template else as_plain_text(turns)
 
     def _take(self, spare: dict[str, Any], name: str) -> Any:
-        self.columns_read.add(name)
+        if name in spare:
+            self.columns_read.add(name)
         return spare.get(name)
 
 
 def _has(row: Mapping[str, Any], field: DataField) -> bool:
     return any(row.get(name) is not None for name in (field.name, *field.aliases))
-
-
-def _is_bare_reply(value: Any, request: str) -> bool:
-    """Not a whole text or conversation, which has the request in it already."""
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
-    return isinstance(value, Mapping) or (
-        isinstance(value, str) and request.strip() not in value[: len(request) + 200]
-    )

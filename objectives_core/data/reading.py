@@ -93,6 +93,11 @@ class RowReader:
         if not (self._has_transform() or self._keep_rows):
             report.unused_columns = columns.unused()
         report.weighted = any(weight != 1 for weight in self.weights)
+        if read := sorted(self._formats.columns_read):
+            report.notes.append(f"{rows.name}: prompt or reply is made from {', '.join(read)}.")
+        report.notes += [
+            f"{rows.name}: '{a}' is read as '{b}'." for a, b in columns.respelt.items()
+        ]
         if self._formats.wrote_plain_text:
             report.notes.append(
                 f"{rows.name}: the tokenizer has no chat template, so a blank line stands between "

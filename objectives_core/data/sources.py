@@ -74,16 +74,18 @@ def _open_named(name: str, held_out: bool, stream: bool, most_chars: int) -> Row
                 )
         identity = partial(_identity, name, [] if stream else paths)
         return Rows(name, partial(_from_files, paths, most_chars), identity)
-    repository, _, split = name.partition(":")
+    repository, _, part = name.partition(":")
+    config, _, split = part.rpartition(":")
     folder = Path(os.path.expanduser(repository))
     is_folder = os.path.isdir(folder)
     if not is_folder and (_suffix(Path(name)) in _SUFFIXES or not could_be_hub_name(repository)):
         raise UsageError(f"{name}: no such file.")
     try:
-        dataset = _load_dataset(str(folder) if is_folder else repository, stream)
+        dataset = _load_dataset(str(folder) if is_folder else repository, config, stream)
     except Exception as error:
         raise UsageError(
             f"{name} is not a file, and did not load as a dataset: {one_line(error)}."
+            + (" Write NAME:CONFIG:SPLIT." if "Config" in str(error) else "")
         ) from error
     return _from_dataset(dataset, repository, held_out, split)
 
@@ -128,10 +130,11 @@ def _from_files(
                 yield row, "" if line in (None, number) else f"line {line}"
 
 
-def _load_dataset(name: str, stream: bool) -> Any:
+def _load_dataset(name: str, config: str, stream: bool) -> Any:
     if any(os.path.isfile(Path(name, mark)) for mark in ("state.json", "dataset_dict.json")):
         return datasets.load_from_disk(name)
-    load = partial(datasets.load_dataset, name, **({"streaming": True} if stream else {}))
+    options = {"name": config, "streaming": stream}
+    load = partial(datasets.load_dataset, name, **{k: v for k, v in options.items() if v})
     splits = load()
     if any(split.info.builder_name == "csv" for split in splits.values()):
         # Or "NA" would become a null, and "007" a number.
@@ -156,7 +159,10 @@ def _from_dataset(dataset: Any, name: str, held_out: bool, split: str = "") -> R
         raise UsageError(f"{name} has no splits. Leave out ':{split}'.")
 
     def read(*_: Any) -> Items:
-        return ((_without_nulls(row), "") for row in dataset.with_format(None))
+        try:
+            yield from ((_without_nulls(row), "") for row in dataset.with_format(None))
+        except (OSError, ValueError, pyarrow.ArrowException) as error:
+            raise UsageError(f"{name} cannot be read: {one_line(error)}.") from error
 
     def identity() -> str | None:
         """Its files, and the fingerprint of what was done to them."""

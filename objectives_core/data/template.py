@@ -66,7 +66,9 @@ class Template:
         for span in spans:
             message, written = fitted[span.turn], whole[span.start : span.end]
             words = re.findall(r"\w+", message["content"])
-            if words and "tool_calls" not in message and not any(w in written for w in words):
+            # After a thought that the template strips, a reply may have no word left.
+            signs = [*words, *message["content"].split()[-1:]]
+            if words and "tool_calls" not in message and not any(s in written for s in signs):
                 raise ValueError(_cannot_locate(span.turn))
             if words and written.rstrip().endswith(message["content"].rstrip()[-20:]):
                 remark(Remark.NO_STOP)

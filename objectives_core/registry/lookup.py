@@ -41,7 +41,7 @@ def find_installed(name: str, kind: Kind = "objective") -> Entry:
     ):
         other = next(entry for entry in matches if entry not in older)
         logger.warning(
-            f"'{bare}' is that of {older[0].distribution}. The other is '{other.distribution}:{bare}'."
+            f"'{bare}' is {older[0].distribution}'s; the other is '{other.distribution}:{bare}'."
         )
         return older[0]
     if not named:

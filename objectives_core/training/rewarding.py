@@ -156,7 +156,7 @@ def _culprits(reward: Reward, arguments: Arguments, rows: list[int], kind: type)
 
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for all calls, as clients and locks bind to it; in a thread, as a notebook runs its own."""
+    """One for all calls, as clients bind to it; in a thread, as a notebook runs its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -1,5 +1,9 @@
 """What the online objectives share: prompts, sampling, and a few formulas."""
 
+import ast
+import json
+import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,15 +23,25 @@ class Prompts(Schema):
     def from_row(cls, row: dict[str, Any]) -> dict[str, Any]:
         """A whole conversation is asked again without its last reply."""
         name = next((key for key in ("prompt", "messages", "conversations") if key in row), "")
-        turns = row.get(name)
+        turns = _unwritten(row.get(name))
         if not (isinstance(turns, list) and len(turns) > 1 and isinstance(turns[-1], dict)):
             return row
-        speaker = str(turns[-1].get("role") or turns[-1].get("from")).strip().lower()
+        last = {str(key).strip().lower(): value for key, value in turns[-1].items()}
+        speaker = str(last.get("role") or last.get("from")).strip().lower()
         if speaker not in _REPLYING:
             return row
         if name == "prompt":
             raise ValueError("'prompt' ends with the assistant's turn; end it with the user's")
         return row | {"prompt": turns[:-1]}
+
+
+def _unwritten(cell: Any) -> Any:
+    """A table holds messages as JSON, or as Python prints them."""
+    if isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError):
+                return read(cell.strip())
+    return cell
 
 
 class Online(Objective):
@@ -55,7 +69,7 @@ class Online(Objective):
 
 
 def giving_way(*offers: Any) -> list[Any]:
-    """Other plugins may have had these names first, and programs that use them must go on working."""
+    """Other plugins may have had these names first, and their users' programs must still work."""
     for offer in offers:
         offer.gives_way = True
     return list(offers)
