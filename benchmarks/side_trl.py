@@ -44,6 +44,14 @@ def by_length(job: Job) -> list[dict[str, Any]]:
     return [row for step in steps for row in sorted(step, key=lambda row: len(str(row)))]
 
 
+def correct(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
+    return final_answer(completions, answer)
+
+
+def brief(completions: list[Any], **_: Any) -> list[float]:
+    return length_penalty()(completions)
+
+
 def train_on_shared_rollouts(trainer: Any, job: Job, seconds: list[float]) -> None:
     """TRL samples, and is timed. It then trains on the other side's samples, so that the two
     updates do the same work and their losses can be compared."""
@@ -79,7 +87,7 @@ def main() -> None:
     timer, sampling, more = StepTimer(), list[float](), dict[str, Any]()
     if benchmark.max_new_tokens:
         options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}
-        more["reward_funcs"] = [final_answer, length_penalty()]
+        more["reward_funcs"] = [correct, brief]
     else:
         options["max_length"] = job.max_length
     sequences = job.batch_size * int(benchmark.hyperparameters.get("num_generations", 1))
