@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that `objectives --help` does not wait for torch.
 _HOMES = {
+    "backends.trainer": ["ObjectiveTrainer"],
     "contract.callback": ["Callback", "Step"],
     "contract.hooks": ["hookimpl"],
     "contract.loss": ["Loss"],
@@ -30,7 +31,8 @@ _HOMES = {
     "errors": ["TrainingError", "UsageError"],
     "registry": ["get", "names"],
     "testing.kit": ["checks"],
-    "training.api": ["Run", "evaluate", "train"],
+    "training.api": ["evaluate", "train"],
+    "training.job": ["Run"],
     "training.generation": ["generate"],
 }
 
@@ -44,6 +46,7 @@ __all__ = [
     "Model",
     "Number",
     "Objective",
+    "ObjectiveTrainer",
     "Pairs",
     "Pattern",
     "Prompt",
@@ -69,6 +72,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from objectives_core.backends.trainer import ObjectiveTrainer
     from objectives_core.contract.callback import Callback, Step
     from objectives_core.contract.hooks import hookimpl
     from objectives_core.contract.loss import Loss
@@ -94,8 +98,9 @@ if TYPE_CHECKING:
     from objectives_core.errors import TrainingError, UsageError
     from objectives_core.registry import get, names
     from objectives_core.testing.kit import checks
-    from objectives_core.training.api import Run, evaluate, train
+    from objectives_core.training.api import evaluate, train
     from objectives_core.training.generation import generate
+    from objectives_core.training.job import Run
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """Every setting of a run, once: the flags, their help and the Python keywords come from here."""
 
+import ast
 import os
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from pydantic import (
 
 from objectives_core.errors import UsageError, explain
 
+ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"), ("warmup_steps", "warmup_share"))
 DEFAULT_MAX_LENGTH = 1024
 DEFAULT_MAX_ROW_CHARS = 10_000_000
 
@@ -32,6 +34,20 @@ def as_mapping(value: Any) -> Any:
     return {name.strip(): text for name, _, text in pairs}
 
 
+def as_literal(value: Any) -> Any:
+    """Text such as "0.9,0.95" or "true" as the value that it spells; anything else as it is."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(as_literal, value))
+    if not isinstance(value, str):
+        return value
+    try:
+        return ast.literal_eval(
+            {"true": "True", "false": "False"}.get(value.strip(), value.strip())
+        )
+    except (ValueError, SyntaxError):
+        return value
+
+
 def _as_list(value: Any) -> list[Any]:
     with_tokenizer = isinstance(value, tuple) and any(hasattr(x, "get_vocab") for x in value)
     several = isinstance(value, list | tuple) and not with_tokenizer
@@ -46,6 +62,9 @@ def _as_text(value: Any) -> Any:
 Assignments = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
 Names = Annotated[
     dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], BeforeValidator(as_mapping)
+]
+Keywords = Annotated[
+    dict[str, Annotated[Any, BeforeValidator(as_literal)]], BeforeValidator(as_mapping)
 ]
 Several = Annotated[list[Any], BeforeValidator(_as_list)]
 # A name or a path; from Python also the loaded object.
@@ -131,6 +150,12 @@ class EvalSettings(DataSettings):
         description="A reward: NAME[:ARGUMENT], FILE.py:FUNCTION or MODEL[:LABEL], perhaps after "
         "a weight such as `0.5*`.",
     )
+    frozen_precision: Literal["fp32", "bf16", "int8"] = Field(
+        "fp32", description="In which to hold the weights of the reference and any teacher."
+    )
+    eval_metric: Several = Field(
+        [], description="FILE.py:FUNCTION of a held-out batch and the models, for more metrics."
+    )
     batch_size: int = Field(8, ge=1, description="Rows per batch, however they are split.")
     token_budget: int | None = Field(
         None,
@@ -163,21 +188,33 @@ class TrainSettings(EvalSettings):
         None, gt=0, le=10**4, description="Times through the data. Default: 1."
     )
     shuffle: bool = Field(True, description="Draw rows in a new random order each epoch.")
-    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="`sgd` has no momentum.")
+    optimizer: Any = Field("adamw", description="One of torch.optim, such as `sgd` or `adafactor`.")
+    optimizer_option: Keywords = Field({}, description="For the optimizer, such as betas=0.9,0.95.")
     learning_rate: float | None = Field(
         None, ge=0, description="The peak rate. Default: 1e-4 with LoRA, else 1e-5."
     )
-    schedule: Literal["linear", "cosine", "constant"] = Field(
-        "linear", description="How the rate falls after the warm-up."
+    schedule: Any = Field(
+        "linear",
+        description="How the rate falls after the warm-up: `linear`, `cosine`, `constant`, or "
+        "another schedule of transformers.",
     )
+    schedule_option: Keywords = Field({}, description="For such a schedule, such as min_lr=1e-6.")
     warmup_steps: int | None = Field(
         None, ge=0, description="Steps over which the rate rises. Default: a tenth of the run."
+    )
+    warmup_share: float | None = Field(
+        None, ge=0, lt=1, description="The same, as a share of the run."
     )
     weight_decay: float = Field(0.0, ge=0, description="Weight decay, on matrices only.")
     max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this; 0 is off.")
     lora: bool = Field(False, description="Train a LoRA adapter on every linear layer.")
     lora_r: int = Field(16, ge=1, description="The adapter's rank.")
     lora_alpha: int = Field(32, ge=1, description="The adapter is scaled by alpha / rank.")
+    peft_config: Source = Field(
+        None,
+        description="An adapter_config.json for the adapter; in a config file, LoRA's options.",
+    )
+    merge: bool = Field(False, description="Save the adapter merged into the model.")
     gradient_checkpointing: Literal["auto", "on", "off"] = Field(
         "auto", description="Recompute layers in backward; `auto` does so for rows over budget."
     )
@@ -197,23 +234,32 @@ class TrainSettings(EvalSettings):
         8, ge=0, description="How many rewarded completions of each batch to write down."
     )
     callback: Several = Field(
-        [], description="A callback to run after each step: a name or a file."
+        [], description="A callback to run after each step: a name or a file, then any :NAME=VALUE."
     )
+    tracker: Several = Field(
+        [], description="Also log to `tensorboard`, `wandb`, `mlflow`, `trackio`..."
+    )
+    backend: str = Field("native", description="Whose loop makes the steps; `transformers` is one.")
+    dry_run: bool = Field(False, description="Estimate time and memory, and write nothing.")
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_booleans(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(switch := values.get("gradient_checkpointing"), bool):
-            return values | {"gradient_checkpointing": "on" if switch else "off"}
-        return values
+            values = values | {"gradient_checkpointing": "on" if switch else "off"}
+        implied = {"lora": True} if values.get("peft_config") is not None else {}
+        return implied | ({"output": "."} if values.get("dry_run") else {}) | values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        for first, second in (("steps", "epochs"), ("eval_data", "eval_split")):
+        for first, second in ALTERNATIVES:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"Give {flag(first)} or {flag(second)}, not both")
-        if self.eval_every and self.eval_data is None and self.eval_split is None:
-            raise ValueError("--eval-every needs --eval-data or --eval-split")
+        for name in ("eval_every", "eval_metric"):
+            if getattr(self, name) and self.eval_data is None and self.eval_split is None:
+                raise ValueError(f"{flag(name)} needs --eval-data or --eval-split")
+        if not self.lora and (self.merge or self.peft_config is not None):
+            raise ValueError("--merge and --peft-config have no effect without --lora")
         if not self.lora and (idle := {"lora_r", "lora_alpha"} & self.model_fields_set):
             raise ValueError(f"{flag(min(idle))} has no effect without --lora")
         return self

@@ -92,6 +92,8 @@ def main(folder):
         broken = {"parallel": parallel, "reward": failing, "shuffle": False}
         errors[parallel] = error_of("grpo", folder / parallel / "broken", **broken)
     rank, model = torch.distributed.get_rank(), make_model()
+    for job in ("sft", "dpo-hinge lora"):
+        train(job, folder / "trainer" / job, backend="transformers")
     errors["data"] = error_of("kto", folder / "a", data=LABELLED[:: 1 - 2 * rank])
     errors["weights"] = error_of("kto", folder / "b", model=make_model(seed=rank))
     errors["sharded"] = error_of(

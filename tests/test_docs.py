@@ -1,11 +1,23 @@
 import re
 import runpy
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+import objectives_core as oc
+from objectives_core.cli.main import cli
 from support import ROOT
 
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
+SHELL_PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if re.search(r"^objectives [a-z]+\b", page.read_text(), re.M)
+]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def python_blocks(page):
@@ -23,6 +35,50 @@ def test_python_blocks_run(page, model_folder, tmp_path, monkeypatch, capsys):
     for number, block in enumerate(python_blocks(page)):
         exec(block, names := names | {"OUTPUT": tmp_path / str(number)})
     assert "{'loss': " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", SHELL_PAGES, ids=lambda page: page.name)
+def test_shell_blocks_run(page, model_folder, tmp_path, monkeypatch):
+    """On a tiny model, for two steps. `.ci/installed` and test_ranks.py run the other programs."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    text = page.read_text().replace(SMALL_MODEL, model_folder)
+    for name, contents in re.findall(r"```(?:yaml|toml)\n# (\S+)\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(contents)
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", " ")
+    commands = [shlex.split(line, comments=True) for line in blocks.splitlines()]
+    ours = [words[1:] for words in commands if words[:1] == ["objectives"]]
+    assert ours
+    for words in ours:
+        if words[0] in ("check", "train") and words[1] == "my-loss":
+            words[1] = "my-loss/my_loss.py"  # As if it had been installed.
+        shorter = ["--steps", "2"] if words[0] in ("train", "compare") else []
+        result = CliRunner().invoke(cli, words + shorter)
+        assert result.exit_code == 0, (words, result.output, result.exception)
+
+
+def test_the_exported_names_are_those_that_the_docs_describe():
+    assert " ".join(oc.__all__) == (
+        "Callback Completion CompletionList Demonstrations Flag Loss Model Number Objective "
+        "ObjectiveTrainer Pairs Pattern Prompt Rewards Run Schema Setup SkipRow Step Text Tokens "
+        "TrainingError Transcript UsageError checks column evaluate generate get "
+        "hookimpl names train"
+    )
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for name in oc.__all__:
+        assert getattr(oc, name)
+        assert re.search(rf"(`|oc\.|objectives_core\.){name}\b", docs), name
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), file
+            headings = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.M)
+            assert not anchor or anchor in [re.sub(r"\W+", "-", h.lower()) for h in headings], (
+                anchor
+            )
 
 
 def test_the_tutorial_shows_the_tested_example():

@@ -9,12 +9,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import objectives_core as oc
 import plain
+from objectives_core.training import assembly
 from support import SHARED, assert_matches, needs_shared, read, start
 from tiny import PAIRS
 
 pytestmark = pytest.mark.real_model
 GOLDEN = SHARED / "golden"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VERDICTS = {}
 CASES = json.loads((GOLDEN / "cases.json").read_text()) if SHARED.is_dir() else []
 
 
@@ -32,7 +34,21 @@ def with_the_golden_head(name):
     return model
 
 
+@pytest.fixture
+def checked_once(monkeypatch):
+    """The self-check of a model takes longer than a case, and has its own tests."""
+    original = assembly.choose_plan
+
+    def remembered(module, name, *rest, **more):
+        if (key := (name, type(module))) not in VERDICTS:
+            VERDICTS[key] = original(module, name, *rest, **more)
+        return VERDICTS[key]
+
+    monkeypatch.setattr(assembly, "choose_plan", remembered)
+
+
 @needs_shared
+@pytest.mark.usefixtures("checked_once")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['objective']}-{case['set']}")
 def test_losses_equal_trl(case):
     load = with_the_golden_head if case["objective"] == "reward" else pretrained

@@ -61,7 +61,7 @@ def assert_same_run(found, expected, tolerance=1e-5):
 def test_weights_and_metrics_equal_one_process(name, job, tmp_path):
     alone = train(name, tmp_path)
     assert max(line["grad_norm"] for line in alone.metrics) > 1e-3
-    for mode in MODES:
+    for mode in MODES + ["trainer"] * (name in ("sft", "dpo-hinge lora")):
         assert_same_run(job[0] / mode / name, tmp_path)
 
 

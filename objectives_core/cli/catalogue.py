@@ -10,6 +10,7 @@ from objectives_core import registry
 from objectives_core.contract.objective import PARAMETERS, STATE, roles
 from objectives_core.contract.schema import data_fields
 from objectives_core.errors import printable
+from objectives_core.reports.tables import columns
 
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
@@ -74,15 +75,9 @@ def _hyperparameter(field: FieldInfo) -> dict[str, Any]:
     }
 
 
-def _columns(rows: list[list[str]], indent: str = "") -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = ([cell.ljust(n) for cell, n in zip(row, widths, strict=True)] for row in rows)
-    return "\n".join(indent + "  ".join(row).rstrip() for row in padded)
-
-
 def listing(found: list[dict[str, Any]]) -> str:
     rows = [[e["name"], e.get("schema", "-"), _source(e), e["summary"]] for e in found]
-    return printable(_columns([["NAME", "SCHEMA", "FROM", "SUMMARY"], *rows]))
+    return printable(columns([["NAME", "SCHEMA", "FROM", "SUMMARY"], *rows]))
 
 
 def description(found: dict[str, Any]) -> str:
@@ -103,7 +98,7 @@ def description(found: dict[str, Any]) -> str:
             f"{found['name']} ({_source(found)})",
             found["description"],
             f"Models: {', '.join(found['models'])}",
-            f"Data ({found['schema']}):\n{_columns(fields, '  ')}",
-            f"Hyperparameters (--set NAME=VALUE):\n{_columns(hyperparameters, '  ') or '  none'}",
+            f"Data ({found['schema']}):\n{columns(fields, '  ')}",
+            f"Hyperparameters (--set NAME=VALUE):\n{columns(hyperparameters, '  ') or '  none'}",
         ]
     )

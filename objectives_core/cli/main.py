@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
-from objectives_core.cli.options import configured, flags_of, given
+from objectives_core.cli.options import flags_of, given, given_in_full
 from objectives_core.errors import TrainingError, UsageError, name_here, printable
 from objectives_core.settings import (
     DataSettings,
@@ -18,6 +19,11 @@ from objectives_core.settings import (
 )
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
+
+def _print_once(text: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0":
+        click.echo(text)
 
 
 class _Commands(click.Group):
@@ -48,7 +54,7 @@ def train(name: str | None, **flags: Any) -> None:
     NAME is an installed objective, a file such as ./my_loss.py or ./my_loss.py:MyLoss, or a sum
     such as "first + 0.2*second".
     """
-    name, values = configured(name, flags, TrainSettings)
+    values = given_in_full(flags, TrainSettings)
     from objectives_core.training import api
 
     api.train(name, **values)
@@ -60,16 +66,45 @@ def train(name: str | None, **flags: Any) -> None:
 @_as_json
 def evaluate(name: str | None, as_json: bool, **flags: Any) -> None:
     """Compute the loss and metrics of NAME, with no update."""
-    name, values = configured(name, flags, EvalSettings)
+    values = given_in_full(flags, EvalSettings)
     from objectives_core.training import api
     from objectives_core.training.folder import to_json
 
     results = api.evaluate(name, **values)
-    if os.environ.get("RANK", "0") != "0" and os.environ.get("WORLD_SIZE", "1") != "1":
-        return
     width = max(map(len, results))
     lines = (f"{key:{width}}  {value:.6g}" for key, value in results.items())
-    click.echo(to_json(results) if as_json else "\n".join(lines))
+    _print_once(to_json(results) if as_json else "\n".join(lines))
+
+
+@cli.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@flags_of(TrainSettings)
+@_as_json
+def compare(names: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Train each NAME on the same rows and seed, and measure all on the same held-out rows.
+
+    A list such as --set beta=0.1,0.5 makes a run for each value.
+    """
+    values = given_in_full(flags, TrainSettings)
+    from objectives_core.reports.tables import as_rows, columns
+    from objectives_core.training import comparing
+
+    results = comparing.compare(names, **values)
+    _print_once(json.dumps(results) if as_json else printable(columns(as_rows(results))))
+
+
+@cli.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+@click.option("--output", metavar="FILE", help="Default: report.html, in DIR if there is one.")
+def report(folders: tuple[str, ...], output: str | None) -> None:
+    """Write one HTML page about runs. Each DIR is a run, or holds some."""
+    from objectives_core.reports.page import write_page
+    from objectives_core.reports.runs import find_runs, read_comparison
+
+    home = Path(os.path.expanduser(folders[0] if len(folders) == 1 else "."))
+    path = Path(os.path.expanduser(output)) if output else home / "report.html"
+    write_page(path, find_runs(folders), read_comparison(home) if len(folders) == 1 else [])
+    click.echo(path)
 
 
 @cli.command()
@@ -125,7 +160,7 @@ def check(name: str, changes: tuple[str, ...], data: str | None, as_json: bool) 
 @cli.command("list")
 @click.option(
     "--kind",
-    type=click.Choice(["objective", "reward", "callback"]),
+    type=click.Choice(["objective", "reward", "callback", "backend", "dialect"]),
     default="objective",
     help="What to list. Default: objective.",
 )
@@ -156,10 +191,10 @@ def describe(name: str, as_json: bool) -> None:
 @_as_json
 def preview(name: str | None, rows: int, as_json: bool, **flags: Any) -> None:
     """Show the first rows as tokens, with the scored ones marked."""
-    name, values = configured(name, flags, DataSettings)
+    values = given_in_full(flags, DataSettings)
     from objectives_core.cli import previews
 
-    found = previews.collect(name, DataSettings.of(**values), rows)
+    found = previews.collect(name, values, rows)
     click.echo(json.dumps(found) if as_json else previews.render(found))
 
 

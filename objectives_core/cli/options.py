@@ -1,17 +1,13 @@
 """Command-line flags, made from the settings' own fields."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from objectives_core.config import OBJECTIVE, read_config
-from objectives_core.errors import UsageError
-from objectives_core.settings import DataSettings, ModelSettings, as_mapping, flag
+from objectives_core.settings import DataSettings, ModelSettings, flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -57,27 +53,11 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in values.items() if source(name) is not ParameterSource.DEFAULT}
 
 
-def configured(
-    name: str | None, flags: dict[str, Any], settings: type[ModelSettings]
-) -> tuple[str, dict[str, Any]]:
-    """The objective and its settings: the config file's, overridden by what was typed."""
-    typed = given(flags)
-    path = typed.pop("config", None)
-    values = read_config(path, settings, partial(click.echo, err=True)) if path else {}
-    named = values.pop(OBJECTIVE, None)
-    for pair in (("steps", "epochs"), ("eval_data", "eval_split")):
-        if typed.keys() & set(pair):
-            values = {key: value for key, value in values.items() if key not in pair}
-    if typed.get("lora") is False:
-        values = {key: value for key, value in values.items() if not key.startswith("lora_")}
-    for key in typed.keys() & values.keys():
-        if get_origin(settings.model_fields[key].annotation) is dict:
-            with suppress(TypeError, ValueError):  # The settings will say what is wrong.
-                typed[key] = as_mapping(values[key]) | as_mapping(typed[key])
-    values |= typed
-    if not (name := name or named):
-        raise UsageError("Name an objective, here or as `objective` in a --config file.")
+def given_in_full(values: dict[str, Any], settings: type[ModelSettings]) -> dict[str, Any]:
+    """As `given`. What no config file could supply is missed at once, before the slow imports."""
+    typed = given(values)
     for key, field in settings.model_fields.items():
-        if field.is_required() and key not in values:
+        spared = "config" in typed or (key == "output" and typed.get("dry_run"))
+        if field.is_required() and key not in typed and not spared:
             raise click.UsageError(f"Missing option '{flag(key)}'.")
-    return name, values
+    return typed

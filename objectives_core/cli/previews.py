@@ -11,12 +11,15 @@ from objectives_core.contract.schema import TOKEN_KINDS, Kind, data_fields
 from objectives_core.contract.tokens import TokenSequence, rows_of
 from objectives_core.errors import printable
 from objectives_core.settings import DataSettings
+from objectives_core.training.config_file import configured
 from objectives_core.training.display import Display
 from objectives_core.training.inputs import Inputs
 
 
-def collect(name: str, settings: DataSettings, count: int) -> dict[str, Any]:
+def collect(name: str | None, typed: dict[str, Any], count: int) -> dict[str, Any]:
     display = Display()
+    name, values = configured(name, typed, DataSettings, display.warn)
+    settings = DataSettings.of(**values)
     inputs = Inputs.find(name, settings, display)
     table = inputs.read(settings.data, display, needed=count)
     batch = table.batch(range(min(count, len(table))), torch.device("cpu"))

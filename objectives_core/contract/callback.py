@@ -1,8 +1,8 @@
 """Callbacks: code that runs after each step."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,24 @@ class Step:
     model: Any
     tokenizer: Any
     output: Path
+    history: Sequence[Mapping[str, float]] = ()
+    """The lines of metrics.jsonl so far, also those from before a resume."""
+    has_held_out: bool = False
+    _requests: list[tuple[str, str]] = field(default_factory=list, repr=False)
+
+    def stop(self, reason: str) -> None:
+        """End the run after this step. The model is saved as usual."""
+        self._requests.append(("stop", reason))
+
+    def save(self, name: str) -> None:
+        """Save the model as it is now in this folder of the run's, over any earlier one."""
+        if not re.fullmatch(r"\w[\w-]*", name) or name == "checkpoints":
+            raise UsageError(f"`save` takes a new folder's plain name, not {name!r}.")
+        self._requests.append(("save", name))
+
+
+def requests_of(step: Step) -> list[tuple[str, str]]:
+    return step._requests
 
 
 class Callback:

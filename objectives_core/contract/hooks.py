@@ -1,5 +1,8 @@
 """The pluggy hooks through which plugins register what they offer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import pluggy
 
 from objectives_core.contract.callback import Callback
@@ -27,4 +30,16 @@ def rewards() -> list[RewardFunction]:
 @_hookspec
 def callbacks() -> list[type[Callback]]:
     """Return callback classes. One runs only when `--callback` names it."""
+    raise NotImplementedError
+
+
+@_hookspec
+def backends() -> list[Callable[..., Any]]:
+    """Return functions that stand in for `train`. `--backend` knows each by its own name."""
+    raise NotImplementedError
+
+
+@_hookspec
+def dialects() -> list[Callable[..., Any]]:
+    """Return functions that translate another trainer's config file."""
     raise NotImplementedError

@@ -22,8 +22,8 @@ class Rewards(ABC):
         """
 
 
-def reward_name(function: object) -> str:
+def function_name(function: object, kind: str = "reward") -> str:
     if not callable(function) or isinstance(function, type):
-        raise UsageError(f"{function!r} is not a reward function.")
+        raise UsageError(f"{function!r} is not a {kind} function.")
     inner = getattr(function, "func", function)  # Of a functools.partial.
     return str(getattr(function, "name", getattr(inner, "__name__", type(inner).__name__)))

@@ -50,7 +50,7 @@ class TokenTable:
         self.has_conversations: bool = facts["has_conversations"]
         self.columns: list[str] = facts["columns"]
         numbers = load_file(folder / NUMBERS)
-        self._indices = numbers["indices"].numpy()
+        self.indices = numbers["indices"].numpy()
         self.weights = numbers["weights"] if self.report.weighted else None
         """By `index`. None if all are 1."""
         self._dataset = Dataset.from_file(str(folder / TOKENS))
@@ -76,10 +76,14 @@ class TokenTable:
                 values[field.name] = torch.tensor(cells, dtype=dtype, device=device)
         return self._schema(**values)
 
+    def places(self, indices: Sequence[int]) -> list[int]:
+        """Where the rows with these `index` values stand in the table."""
+        return [bisect_left(self.indices, index) for index in indices]
+
     def as_given(self, indices: Sequence[int]) -> list[tuple[Any, dict[str, Any]]]:
         """By `index`: each row's prompt, if it has one as text or messages, and its columns."""
-        places = [bisect_left(self._indices, index) for index in indices]
-        if [self._indices[p] for p in places if p < len(self)] != list(indices):
+        places = self.places(indices)
+        if [self.indices[p] for p in places if p < len(self)] != list(indices):
             raise UsageError("`rewards` got an index that no row has. Pass on `batch.index`.")
         return [tuple(json.loads(cell)) for cell in self._dataset[places][AS_GIVEN]]
 
@@ -99,6 +103,6 @@ class TokenTable:
         return found
 
     def _prompt_ids(self, index: int) -> list[int]:
-        row = self._dataset[bisect_left(self._indices, index)]
+        row = self._dataset[bisect_left(self.indices, index)]
         prompts = (row[field.name][0]["ids"] for field in self._fields if field.kind is Kind.PROMPT)
         return next(prompts, [])

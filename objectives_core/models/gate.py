@@ -19,6 +19,10 @@ class Gate:
     def _pattern_problem(self) -> str | None:
         return pattern_problem(self._runner)
 
+    def probe(self) -> None:
+        """Now, not at the first use."""
+        _ = type(self._runner) is Runner and self._pattern_problem
+
     def check_verb(self, verb: str, fields: tuple[Tokens, ...]) -> None:
         if not fields or not all(isinstance(field, Tokens) for field in fields):
             raise UsageError(f"{verb} takes token fields of the batch, such as `batch.chosen`.")

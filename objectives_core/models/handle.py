@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,11 @@ from objectives_core.contract.tokens import (
     to_run,
 )
 from objectives_core.errors import UsageError
+from objectives_core.models import lowering
 from objectives_core.models.gate import Gate
 from objectives_core.models.layout import split_among
 from objectives_core.models.mapping import Argument, map_chunks
+from objectives_core.models.remembering import Remembered, recalled
 from objectives_core.models.runner import Located, Runner, Unverified
 from objectives_core.models.sampler import Sampler
 from objectives_core.models.shared import Shared, Vocabulary
@@ -41,6 +44,8 @@ class Handle(Model):
         self._passes: dict[bool, dict[Hashable, Located]] = {False: {}, True: {}}
         self._gate, self._handed_out = Gate(runner, role), False
         self._sampler = Sampler(runner, role, vocabulary, shared)
+        self._memory: tuple[Remembered, str] | None = None
+        self._lowered = ""
 
     @property
     def updates(self) -> int:  # type: ignore[override]
@@ -65,6 +70,18 @@ class Handle(Model):
         if whole_batch:
             self._handed_out = False
 
+    def remember_in(self, memory: Remembered, fingerprint: str) -> None:
+        self._memory = memory, fingerprint
+
+    def lower(self, precision: str) -> None:
+        """What is probed in float32 is probed first: rounding would fail every probe."""
+        self._sampler.probe()
+        self._gate.probe()
+        lowering.lower(self.runner.module, precision)
+        self._lowered = precision
+        if precision == "bf16":
+            self.runner.limits = replace(self.runner.limits, dtype=torch.bfloat16)
+
     def precision_of_module(self) -> AbstractContextManager[Any]:
         """The verbs apply the run's precision. A model that has none gets it around each hook."""
         return self.runner.autocast() if isinstance(self.runner, Unverified) else nullcontext()
@@ -77,8 +94,15 @@ class Handle(Model):
             found = self.runner.logprobs(self._locate(sequences), temperature)
             return [found[sequence] for sequence in sequences]
 
+        def remembered(sequences: list[TokenSequence]) -> Sequence[Tensor]:
+            if self._memory is None or self._handed_out:
+                return run(sequences)
+            (memory, weights), runner = self._memory, self.runner
+            model = repr([weights, self._lowered, runner.plan, runner.limits.dtype, temperature])
+            return [value.to(runner.device) for value in recalled(memory, model, sequences, run)]
+
         with torch.set_grad_enabled(self._with_grad):
-            known.update(self._computed(run, fields, but=known))
+            known.update(self._computed(remembered, fields, but=known))
         return tuple(spread(field, self._in_order(field, known)) for field in fields)
 
     def _scores(self, fields: tuple[Tokens, ...]) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """Read a model's weights, into the class and vocabulary that the objective asked for."""
 
 import copy
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.utils import logging
 
 from objectives_core.errors import UsageError, one_line
+from objectives_core.models.adapters import check_adapter
 from objectives_core.models.sources import ModelSource, base_of, is_peft_model
-from objectives_core.models.weights import freeze, frozen_view, mark_own_base, merged
+from objectives_core.models.weights import freeze, frozen_view, is_quantised, mark_own_base, merged
 
 
 def load(
@@ -31,7 +33,10 @@ def load(
         module = _read(source, warn) if source.loaded is None else source.loaded
     except Exception as error:
         raise UsageError(f"{source.label} did not load: {one_line(error)}.") from error
-    _check_supported(module, source)
+    if isinstance(module, PeftModel):
+        check_adapter(module.active_peft_config, source.label)
+    if is_quantised(module):
+        return module.eval()  # Its library has placed and frozen it, and allows no cast.
     if frozen:
         module = frozen_view(module)
     if source.needs.score_head:
@@ -64,17 +69,17 @@ def load_classifier(source: ModelSource, device: torch.device) -> Any:
     return module.requires_grad_(False).to(device=device, dtype=torch.float32).eval()
 
 
-def _check_supported(module: Any, source: ModelSource) -> None:
-    if getattr(module, "is_quantized", False):
-        raise UsageError(f"{source.label} is quantised, which is not supported yet.")
-    adapter = module.active_peft_config if isinstance(module, PeftModel) else None
-    # Both kinds depend on where a sequence starts in its row, which a flat layout moves.
-    if adapter and (
-        adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
-    ):
-        raise UsageError(
-            f"{source.label} has a prompt-tuning or activated adapter; use plain LoRA."
-        )
+@contextmanager
+def quiet_bars() -> Iterator[None]:
+    """Transformers' progress bars are for a terminal. In a pipe they are noise."""
+    hide = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            logging.enable_progress_bar()
 
 
 def _read(source: ModelSource, warn: Callable[[str], None]) -> Any:
@@ -114,9 +119,10 @@ def _base_folder(source: ModelSource) -> Iterator[str]:
 
 def _from_pretrained(model_class: Any, name: str | None, **options: Any) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that start at random."""
-    module, report = model_class.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
-    )
+    with quiet_bars():
+        module, report = model_class.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+        )
     return module, sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])])
 
 

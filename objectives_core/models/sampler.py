@@ -49,6 +49,10 @@ class Sampler:
         completions = {row: ids for part in parts for row, ids in part.items()}
         return prompts.followed_by([completions[row] for row in range(len(prompts))])
 
+    def probe(self) -> None:
+        """Now, not at the first use."""
+        _ = type(self._runner) is Runner and self._with_a_cache
+
     def _drawn(
         self,
         requests: Sequence[sampling.Request],

@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 from objectives_core.contract.callback import check_callback
 from objectives_core.contract.objective import check_objective
-from objectives_core.contract.rewards import reward_name
+from objectives_core.contract.rewards import function_name
 
-Kind = Literal["objective", "reward", "callback"]
-KINDS: tuple[Kind, ...] = ("objective", "reward", "callback")
+# A metric comes from a file only.
+Kind = Literal["objective", "reward", "callback", "backend", "dialect", "metric"]
+KINDS: tuple[Kind, ...] = ("objective", "reward", "callback", "backend", "dialect")
+CLASS_KINDS = ("objective", "callback")
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Entry:
     kind: Kind
     name: str
     value: Any
-    """The class, or for a reward the function."""
+    """A class or a function."""
     distribution: str | None = None
     version: str | None = None
     file: str | None = None
@@ -25,7 +27,7 @@ class Entry:
 
     @classmethod
     def checked(cls, kind: Kind, value: Any, **source: str) -> "Entry":
-        if kind == "reward":
-            return cls(kind, reward_name(value), value, **source)
+        if kind not in CLASS_KINDS:
+            return cls(kind, function_name(value, kind), value, **source)
         check = check_objective if kind == "objective" else check_callback
         return cls(kind, check(value).name, value, **source)

@@ -13,7 +13,7 @@ from typing import Any
 from objectives_core.contract.callback import Callback
 from objectives_core.contract.objective import Objective
 from objectives_core.errors import UsageError, described_error, suggest
-from objectives_core.registry.entry import Entry, Kind
+from objectives_core.registry.entry import CLASS_KINDS, Entry, Kind
 
 FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<member>[\w.-]+))?")
 loaded: list[Entry] = []
@@ -81,7 +81,7 @@ def _candidates(kind: Kind, module: ModuleType, own_only: bool) -> dict[str, Any
         for key, value in vars(module).items()
         if not own_only or (getattr(value, "__module__", "") == module.__name__ and key[0] != "_")
     }
-    if kind == "reward":
+    if kind not in CLASS_KINDS:
         return {k: v for k, v in members.items() if callable(v) and not inspect.isclass(v)}
     base = Objective if kind == "objective" else Callback
     classes = {

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from objectives_core.contract.schema import Kind, Schema, data_fields
 from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError
-from objectives_core.training.engine import seeded
+from objectives_core.training.seeding import seeded
 
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

@@ -1,19 +1,19 @@
-"""Load the models that an objective asks for, verify how each runs, and say so."""
+"""Load the models that an objective asks for, and verify how each runs."""
 
 import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from objectives_core.contract.objective import PARAMETERS, POLICY, REFERENCE, method, roles
 from objectives_core.errors import UsageError
-from objectives_core.models import hardware, loading, sources, weights
+from objectives_core.models import adapters, hardware, loading, lowering, sources, weights
 from objectives_core.models.handle import Handle
-from objectives_core.models.layout import Layout, tokens_run
+from objectives_core.models.layout import Layout
 from objectives_core.models.ranks import Ranks
+from objectives_core.models.remembering import Remembered
 from objectives_core.models.runner import Limits, Plan, Runner, Unverified
 from objectives_core.models.scorer import Scorer
 from objectives_core.models.selfcheck import choose_plan
@@ -21,14 +21,12 @@ from objectives_core.models.sharding import Sharding, is_sharded, wants_sharding
 from objectives_core.models.shared import Shared, Vocabulary
 from objectives_core.models.sources import ModelSource
 from objectives_core.models.vocabulary import stop_ids
-from objectives_core.settings import EvalSettings, TrainSettings
-from objectives_core.training.batches import Split, sequences_by_row
+from objectives_core.settings import EvalSettings, TrainSettings, as_literal
 from objectives_core.training.display import Display
-from objectives_core.training.engine import Engine, seeded
+from objectives_core.training.engine import Engine
 from objectives_core.training.inputs import Inputs
 from objectives_core.training.reward_models import RewardModel
-
-_ROWS_FOR_ESTIMATE = 512
+from objectives_core.training.seeding import seeded
 
 
 def assemble(
@@ -37,47 +35,24 @@ def assemble(
     device: torch.device,
     display: Display,
     ranks: Ranks | None = None,
+    remembered: Remembered | None = None,
 ) -> Engine:
-    source, ranks = inputs.models[POLICY], ranks or Ranks()
-    precision = ranks.gather(hardware.choose_precision(settings.precision, device, source.config))[
-        0
-    ]
-    loaded = [each.loaded for each in inputs.models.values() if each.loaded is not None]
-    if any(ranks.gather(any(is_sharded(p) for each in loaded for p in each.parameters()))):
-        raise UsageError(
-            "A model that was given is sharded. Pass its folder, such as `run.output`."
-        )
-    derive = REFERENCE in inputs.roles and REFERENCE not in inputs.models
-
-    def load(source: ModelSource, frozen: bool) -> Any:
-        with seeded(settings.seed, device):
-            return loading.load(source, inputs.tokenizer, device, display.warn, frozen=frozen)
-
-    modules = {role: load(model, True) for role, model in inputs.models.items() if role != POLICY}
-    if isinstance(settings, TrainSettings):
-        policy, start = _trainable(source, partial(load, source), settings, device, derive)
-        checkpointing: str = settings.gradient_checkpointing
-    else:
-        policy, checkpointing = load(source, True), "off"
-        start = weights.without_adapter(policy) if derive and source.has_adapter else policy
-        if derive and start is policy:
-            display.warn("With no --reference, the model is compared with itself.")
-    if sources.is_peft_model(source.loaded):
-        # The caller drew its adapter in each process. Views of these weights follow.
-        ranks.copy_from_main(p for name, p in policy.named_parameters() if "lora_" in name)
-    if derive:
-        modules[REFERENCE] = start
-    modules = {POLICY: policy} | {
-        role: weights.apart_from(policy, m) for role, m in modules.items()
-    }
+    shared = Shared(display.warn, ranks := ranks or Ranks())
+    lowering.check_available(settings.frozen_precision)
+    precision = hardware.choose_precision(settings.precision, device, inputs.models[POLICY].config)
+    modules = _loaded(inputs, settings, device, display, ranks)
+    fingerprints = {role: weights.fingerprint(module) for role, module in modules.items()}
+    ranks.require_same([weights.fingerprint(modules[POLICY], whole=True), fingerprints], "weights")
 
     sharded = wants_sharding(settings.parallel, ranks)
-    fitting = hardware.default_token_budget(device, policy, shards=ranks.count if sharded else 1)
-    budget = settings.token_budget or min(ranks.gather(fitting))
-    limits = Limits(hardware.DTYPES[precision], budget, checkpointing)
+    fitting = hardware.default_token_budget(device, modules[POLICY], ranks.count if sharded else 1)
+    limits = Limits(
+        hardware.DTYPES[ranks.gather(precision)[0]],
+        settings.token_budget or min(ranks.gather(fitting)),
+        settings.gradient_checkpointing if isinstance(settings, TrainSettings) else "off",
+    )
     fastest = Layout.TREE if settings.layout == "auto" else Layout(settings.layout)
-    shared, common = Shared(display.warn, ranks), _common_vocabulary(inputs, modules)
-    handles: dict[str, Handle] = {}
+    common, handles = _common_vocabulary(inputs, modules), dict[str, Handle]()
     for role, module in modules.items():
         if role in inputs.models:
             runner = _verified(module, role, inputs.models[role], fastest, limits, display)
@@ -88,14 +63,15 @@ def assemble(
         own = inputs.own_tokenizers.get(role)
         vocabulary = common if own is None else _own_vocabulary(own, module)
         handles[role] = Handle(runner, role, vocabulary, shared, trained=role == POLICY)
+        if role != POLICY and remembered is not None:
+            handles[role].remember_in(remembered, fingerprints[role])
+    if settings.frozen_precision != "fp32":
+        _lower_the_frozen(handles, settings.frozen_precision, sharded, display)
     for reward in inputs.rewards:
         if isinstance(reward.source, RewardModel):
-            reward.source.load(device, budget, ranks, display.warn)
+            reward.source.load(device, limits.token_budget, shared)
     with seeded(settings.seed, device):
         parameters = _own_parameters(inputs, handles[POLICY])
-    fingerprints = {role: weights.fingerprint(module) for role, module in modules.items()}
-    everything = [weights.fingerprint(policy, whole=True), fingerprints]
-    ranks.require_same(everything, "weights")
     if sharded:
         if any(isinstance(handle.runner, Unverified) for handle in handles.values()):
             raise UsageError(f"{inputs.objective.name} runs a model itself. Use --parallel ddp.")
@@ -103,6 +79,55 @@ def assemble(
     return Engine(
         inputs.objective, handles, shared, settings.seed, inputs.rewards, parameters, fingerprints
     )
+
+
+def _loaded(
+    inputs: Inputs, settings: EvalSettings, device: torch.device, display: Display, ranks: Ranks
+) -> dict[str, Any]:
+    """By role, the policy first."""
+    source = inputs.models[POLICY]
+    given = [each.loaded for each in inputs.models.values() if each.loaded is not None]
+    if any(ranks.gather(any(is_sharded(p) for each in given for p in each.parameters()))):
+        raise UsageError("A model that was given is sharded. Pass its folder, as `run.output` is.")
+    derive = REFERENCE in inputs.roles and REFERENCE not in inputs.models
+
+    def load(model: ModelSource, frozen: bool) -> Any:
+        with seeded(settings.seed, device):
+            module = loading.load(model, inputs.tokenizer, device, display.warn, frozen=frozen)
+        if model is source and weights.is_quantised(module):
+            raise UsageError(f"{source.label} is quantised. Only a reference or teacher can be.")
+        return module
+
+    modules = {role: load(model, True) for role, model in inputs.models.items() if role != POLICY}
+    if isinstance(settings, TrainSettings):
+        policy, start = _trainable(source, partial(load, source), settings, device, derive)
+    else:
+        policy = load(source, True)
+        start = weights.without_adapter(policy) if derive and source.has_adapter else policy
+        if derive and start is policy:
+            display.warn("With no --reference, the model is compared with itself.")
+    if sources.is_peft_model(source.loaded):
+        # The caller drew its adapter in each process. Views of these weights follow.
+        ranks.copy_from_main(p for name, p in policy.named_parameters() if "lora_" in name)
+    modules |= {REFERENCE: start} if derive else {}
+    return {POLICY: policy} | {role: weights.apart_from(policy, m) for role, m in modules.items()}
+
+
+def _lower_the_frozen(
+    handles: dict[str, Handle], precision: str, sharded: bool, display: Display
+) -> None:
+    if sharded and precision == "int8":
+        raise UsageError("--frozen-precision int8 cannot be sharded. Use bf16, or --parallel ddp.")
+    if len(handles) == 1:
+        raise UsageError("--frozen-precision has no effect, as this objective has no other model.")
+    policy = {parameter.data_ptr() for parameter in handles[POLICY].runner.parameters()}
+    for role, handle in list(handles.items())[1:]:
+        if weights.is_quantised(handle.runner.module):
+            display.warn(f"The {role} is quantised already, and stays as it is.")
+        elif any(parameter.data_ptr() in policy for parameter in handle.runner.parameters()):
+            display.warn(f"The {role} shares the policy's weights, so it stays in float32.")
+        else:
+            handle.lower(precision)
 
 
 def _common_vocabulary(inputs: Inputs, modules: dict[str, Any]) -> Vocabulary:
@@ -165,10 +190,8 @@ def _trainable(
         base = load(True)
         start = weights.frozen_view(base) if keep_start else None
         with seeded(settings.seed, device):
-            return weights.with_lora(
-                base, settings.lora_r, settings.lora_alpha, source.needs
-            ), start
-    if {"lora_r", "lora_alpha"} & settings.model_fields_set:
+            return adapters.with_adapter(base, _adapter_options(settings), source.needs), start
+    if {"lora_r", "lora_alpha"} & settings.model_fields_set or settings.peft_config:
         raise UsageError(f"{source.label} has an adapter, whose rank and alpha stay as they are.")
     policy = load(False)
     if source.adapter_base is not None and source.has_adapter and not settings.lora:
@@ -179,42 +202,16 @@ def _trainable(
     return policy, weights.frozen_view(policy) if keep_start else None
 
 
-def how_it_runs(engine: Engine) -> dict[str, Any]:
-    runner = engine.policy.runner
-    precision = next(
-        name for name, dtype in hardware.DTYPES.items() if dtype == runner.limits.dtype
-    )
-    return {
-        "layout": "own" if isinstance(runner, Unverified) else str(runner.plan.layout),
-        "precision": precision,
-        "device": str(runner.device),
-        "token_budget": runner.limits.token_budget,
-        "processes": engine.ranks.count,
-        "parallel": "fsdp" if isinstance(engine.ranks.pace, Sharding) else "ddp",
-    }
-
-
-def start_line(engine: Engine, data: Split, batch_size: int, seed: int | None, batches: int) -> str:
-    """Layout, precision, and what sharing saves on the first batches that will be drawn."""
-    batches = min(batches, data.batches_per_epoch(batch_size), -(-_ROWS_FOR_ESTIMATE // batch_size))
-    sharing = engine.policy.runner.plan.layout is Layout.TREE
-    rows = separate = shared = 0
-    for _, places in islice(data.draws(batch_size, seed), batches):
-        batch = data.table.batch(places, engine.device)
-        rows, by_row = rows + len(batch), sequences_by_row(batch)
-        for group in chain(*engine.split_among_ranks(batch)):
-            sequences = [sequence for row in group for sequence in by_row[row]]
-            separate += tokens_run(sequences, Layout.PACKED)
-            shared += tokens_run(sequences, Layout.TREE if sharing else Layout.PACKED)
-    saved = separate - shared
-    how = how_it_runs(engine)
-    if engine.ranks.count > 1:
-        how["device"] = f"{engine.ranks.count} {engine.device.type} processes ({how['parallel']})"
-    return (
-        "Running layout {layout}, precision {precision}, on {device}, token budget {token_budget}"
-    ).format(**how) + (
-        f"; sharing saves {saved:,} of {separate:,} tokens ({saved / max(separate, 1):.0%}) "
-        f"in the first {rows:,} rows."
-        if separate
-        else "."
-    )
+def _adapter_options(settings: TrainSettings) -> Any:
+    """LoRA's options, or a whole peft config."""
+    given, sizes = settings.peft_config, {"r": settings.lora_r, "lora_alpha": settings.lora_alpha}
+    typed = {"lora_r", "lora_alpha"} & settings.model_fields_set
+    if isinstance(given, str):
+        given = adapters.read_options(given)
+    if isinstance(given, dict | None):
+        options = {name: as_literal(value) for name, value in (given or {}).items()}
+        named = {key: sizes[key] for key in (("r" if n == "lora_r" else n) for n in typed)}
+        return (sizes if options.get("peft_type", "LORA") == "LORA" else {}) | options | named
+    if typed:
+        raise UsageError("Set the rank and alpha in `peft_config`, not beside it.")
+    return given

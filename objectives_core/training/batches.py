@@ -44,14 +44,13 @@ class Split:
                 yield epoch + done, order[start : start + size].tolist()
 
 
-def hold_out(table: TokenTable, share: float, seed: int) -> tuple[Split, Split]:
-    held = max(1, round(share * len(table)))
-    if held >= len(table):
-        raise UsageError(f"--eval-split {share} leaves none of the {len(table)} rows to train on.")
-    order = np.random.default_rng(seed).permutation(len(table))
-    return Split(table, np.sort(order[held:]).tolist()), Split(
-        table, np.sort(order[:held]).tolist()
-    )
+def hold_out(rows: Split, share: float, seed: int) -> tuple[Split, Split]:
+    held = max(1, round(share * len(rows)))
+    if held >= len(rows):
+        raise UsageError(f"--eval-split {share} leaves none of the {len(rows)} rows to train on.")
+    order = np.random.default_rng(seed).permutation(np.asarray(rows.places))
+    kept, held_out = (np.sort(part).tolist() for part in (order[held:], order[:held]))
+    return Split(rows.table, kept), Split(rows.table, held_out)
 
 
 def _values(batch: Schema) -> dict[str, Any]:

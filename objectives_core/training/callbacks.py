@@ -1,50 +1,73 @@
 """Run the callbacks of a step in their stated order."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from objectives_core import registry
-from objectives_core.contract.callback import Callback, Step
-from objectives_core.errors import UsageError
+from objectives_core.contract.callback import Callback, Step, requests_of
+from objectives_core.errors import UsageError, one_line
+from objectives_core.settings import as_literal
 
 
 def find_callbacks(given: Sequence[Any]) -> list[Callback]:
-    """Each is an instance, a class, a name or a file."""
+    """Each is an instance, a class, or a name or file with any arguments: `name:a=1,b=2`."""
     callbacks = []
     for each in given:
-        found = registry.find(each, "callback").value if isinstance(each, str) else each
+        found, arguments = each, dict[str, Any]()
+        if isinstance(each, str):
+            name, colon, text = each.rpartition(":")
+            if colon and "=" in text:
+                each, arguments = name, _arguments(text)
+            found = registry.find(each, "callback").value
         if isinstance(found, type) and issubclass(found, Callback):
-            try:
-                inspect.signature(found).bind()
-            except TypeError as error:
-                raise UsageError(
-                    f"The callback {found.__name__} takes arguments. Pass an instance in Python."
-                ) from error
-            found = found()
+            found = _built(found, arguments)
         if not isinstance(found, Callback):
             raise UsageError(f"--callback takes a name, a file or a Callback, not {each!r}.")
         callbacks.append(found)
     return callbacks
 
 
+def _arguments(text: str) -> dict[str, Any]:
+    pairs = (part.partition("=") for part in text.split(","))
+    return {name.strip(): as_literal(value) for name, _, value in pairs}
+
+
+def _built(cls: type[Callback], arguments: dict[str, Any]) -> Callback:
+    signature, name = inspect.signature(cls), getattr(cls, "name", cls.__name__)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        known = ", ".join(signature.parameters) or "none"
+        raise UsageError(
+            f"The callback {cls.__name__} takes arguments: {known}. "
+            f"Write them as {name}:NAME=VALUE,NAME=VALUE, or pass an instance in Python."
+        ) from error
+    try:
+        return cls(**arguments)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The callback {name}: {one_line(error)}.") from error
+
+
 class Callbacks(ExitStack):
     """Leaving it closes every callback."""
 
-    def __init__(self, callbacks: Sequence[Callback], step: Callable[..., Step]) -> None:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
         super().__init__()
-        self._callbacks, self._step = callbacks, step
+        self._callbacks = callbacks
         for each in reversed(callbacks):
             self.callback(each.close)
 
-    def measure(self, metrics: dict[str, float]) -> dict[str, float]:
+    def measure(self, step: Step) -> dict[str, float]:
+        metrics = dict(step.metrics)
         for callback in self._callbacks:
             with torch.no_grad():
-                added = callback.measure(self._step(MappingProxyType(metrics)))
+                added = callback.measure(replace(step, metrics=MappingProxyType(metrics)))
             where = f"{type(callback).__name__}.measure"
             try:
                 added = {str(name): float(value) for name, value in added.items()}
@@ -55,6 +78,8 @@ class Callbacks(ExitStack):
             metrics = metrics | added
         return metrics
 
-    def record(self, metrics: dict[str, float]) -> None:
+    def record(self, step: Step) -> list[tuple[str, str]]:
+        """What the callbacks have asked for."""
         for callback in self._callbacks:
-            callback.record(self._step(MappingProxyType(metrics)))
+            callback.record(replace(step, metrics=MappingProxyType(step.metrics)))
+        return requests_of(step)

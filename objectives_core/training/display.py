@@ -23,6 +23,11 @@ class Display:
         if not self._quiet:
             self._console.print(printable(line), soft_wrap=True)
 
+    def result(self, text: str) -> None:
+        """What a command was asked for goes to standard output."""
+        if not self._console.quiet:
+            print(printable(text))
+
     def warn(self, line: str) -> None:
         self._console.print(printable(line), style="yellow", soft_wrap=True)
 

@@ -2,10 +2,9 @@
 
 import copy
 import gc
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -37,34 +36,12 @@ from objectives_core.models.shared import Shared
 from objectives_core.training.batches import Split, micro_batch, sequences_by_row
 from objectives_core.training.reward_lookup import Reward
 from objectives_core.training.rewarding import Judge
+from objectives_core.training.seeding import others_seeded, seeded
 from objectives_core.training.tally import Tally
 
 T = TypeVar("T")
 _SMALLEST_BUDGET = 16
 _TRAINING, _EVALUATION = 0, 1
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch for a while, and leave the caller's random state as it was."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        yield
-
-
-@contextmanager
-def _others_seeded(seed: int) -> Iterator[None]:
-    """Python's and numpy's generators, so that their users too agree across ranks and on resume."""
-    before = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
 
 
 @dataclass(frozen=True)
@@ -148,11 +125,23 @@ class Engine:
         table: TokenTable,
         *,
         judge: Judge | None = None,
+        reused: bool = True,
     ) -> Schema:
-        """The first half of `accumulate`, for a batch that is to be used more than once."""
-        with self._batch(_TRAINING, step, table):
-            self.shared.updates = max(self.shared.updates, 2)
-            return self._prepare(batch, self._given(judge or self.judge(table), self.state))
+        """The first half of `accumulate`; by default for a batch that is used more than once."""
+        with self.training(step, table):
+            self.shared.updates = max(self.shared.updates, 1 + reused)
+            return self.prepare(batch, judge or self.judge(table))
+
+    # These three are `accumulate` in parts, for a loop that calls backward itself.
+
+    def training(self, step: int, table: TokenTable) -> AbstractContextManager[None]:
+        return self._batch(_TRAINING, step, table)
+
+    def prepare(self, batch: Schema, judge: Judge | None = None) -> Schema:
+        return self._prepare(batch, self._given(judge, self.state))
+
+    def share(self, prepared: Schema, rows: list[int], table: TokenTable, tally: Tally) -> Tensor:
+        return self._share(prepared, rows, self._given(None, self.state), table, tally)
 
     def evaluate(
         self, split: Split, batch_size: int, on_batch: Callable[[], None] = lambda: None
@@ -224,19 +213,28 @@ class Engine:
         """Each micro-batch's share of the batch's loss. Those of all ranks add up to it."""
         tally.start_batch(len(prepared))
         for rows in self.split(prepared):
-            part = micro_batch(prepared, rows, self.device)
-            with self.policy.runner.collecting_router_losses() as router_losses:
-                loss = checked(self._call("loss", given, part), len(rows))
-            if table is not None and table.weights is not None:
-                loss = weighted(loss, table.weights[part.index.cpu()].to(self.device))
-            share = tally.add(loss)
-            if router_losses:
-                share = share + tally.add_part(
-                    "router_loss", torch.stack(router_losses).mean(), len(rows)
-                )
-            if not share.isfinite():
-                raise NotFiniteError(_not_finite(loss, part))
-            yield share
+            yield self._share(prepared, rows, given, table, tally)
+
+    def _share(
+        self,
+        prepared: Schema,
+        rows: list[int],
+        given: dict[str, Any],
+        table: TokenTable | None,
+        tally: Tally,
+    ) -> Tensor:
+        part = micro_batch(prepared, rows, self.device)
+        with self.policy.runner.collecting_router_losses() as router_losses:
+            loss = checked(self._call("loss", given, part), len(rows))
+        if table is not None and table.weights is not None:
+            loss = weighted(loss, table.weights[part.index.cpu()].to(self.device))
+        share = tally.add(loss)
+        if router_losses:
+            balance = torch.stack(router_losses).mean()
+            share = share + tally.add_part("router_loss", balance, len(rows))
+        if not share.isfinite():
+            raise NotFiniteError(_not_finite(loss, part))
+        return share
 
     def _call(self, hook: str, given: dict[str, Any], batch: Schema) -> Any:
         with ExitStack() as stack:
@@ -256,7 +254,7 @@ class Engine:
             model.forget()
         self.shared.updates = steps_per_batch(self.objective) if purpose == _TRAINING else 0
         self.shared.encode_prompts = table.prompts_for if table and table.keeps_rows else None
-        others = _others_seeded(seed(number)) if self.seeds_all else nullcontext()
+        others = others_seeded(seed(number)) if self.seeds_all else nullcontext()
         with seeded(seed(number), self.device), others, streams:
             yield
 

@@ -7,17 +7,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from objectives_core.errors import TrainingError, UsageError, one_line
 from objectives_core.models.ranks import Ranks
+from objectives_core.reports.runs import Logged
+from objectives_core.reports.summary import model_card
 from objectives_core.training.checkpoints import flush_to_disk
+from objectives_core.training.config_file import FIRST_LINE, repeating
 
 FORMAT_VERSION = 1
 _RECORD, _METRICS, _COMPLETIONS, _LOCK = "run.json", "metrics.jsonl", "completions.jsonl", ".lock"
+_CONFIG = "config.yaml"
 _SIGNS_OF_A_RUN = (
     *(_RECORD, _METRICS, _COMPLETIONS, "checkpoints/step-*"),
     *("config.json", "adapter_config.json", "*.safetensors"),
@@ -35,27 +39,50 @@ def to_json(values: Mapping[str, Any]) -> str:
 class RunFolder(ExitStack):
     """Every rank calls each method. Leaving it lets another run write to the folder."""
 
-    def __init__(self, name: str, ranks: Ranks, *, resume: bool) -> None:
-        """Checks that the folder can be used. A new run leaves no trace until `start`."""
+    def __init__(self, name: str, ranks: Ranks) -> None:
         super().__init__()
         self.path, self._ranks = Path(os.path.expanduser(name)), ranks
         self.history: list[dict[str, float]] = []
+        self.record: dict[str, Any] = {}
+        """Until `start`, that of a run which is to be resumed."""
         self._lock = FileLock(self.path / _LOCK, timeout=0)
-        self.record = ranks.on_main(partial(self._open, resume))
-        """Of the run that is to be resumed; else empty."""
+
+    def opened(self, *, resume: bool) -> Self:
+        """Checks that the folder can be used. A new run leaves no trace until `start`."""
+        self.record = self._ranks.on_main(partial(self._open, resume))
+        return self
 
     def start(self, record: dict[str, Any], log_sizes: Mapping[str, int]) -> None:
         """The logs are cut back to these sizes, so that steps which are made again appear once."""
         self.history = self._ranks.on_main(partial(self._start, record, log_sizes))
         self.record = record
 
-    def finish(self) -> None:
-        self._ranks.on_main(partial(self._write_record, self.record | {"finished": True}))
+    def finish(self, *, adapter: bool) -> None:
+        def write() -> None:
+            with self.writing():
+                card = model_card(self.logged(), adapter=adapter)
+                (self.path / "README.md").write_text(card, encoding="utf-8")
+            self._write_record(self.record | {"finished": True})
+
+        self._ranks.on_main(write)
+
+    def describe(self, inner: str, step: int) -> None:
+        """Give a model that was saved on the way the record that `eval` and `generate` read."""
+        record = self.record | {"finished": True, "saved_at_step": step}
+        self._ranks.on_main(partial(self._write_record, record, inner))
+
+    def logged(self) -> Logged:
+        return Logged(self.path.resolve().name, self.record, list(self.history), [])
 
     def abandon(self) -> None:
         """A run that made no step should not block the next try."""
         if self._ranks.is_main:
-            for name in (_METRICS, _COMPLETIONS, _RECORD):
+            for name in (
+                _METRICS,
+                _COMPLETIONS,
+                _RECORD,
+                *[_CONFIG] * _is_ours(self.path / _CONFIG),
+            ):
                 (self.path / name).unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, float], completions: Sequence[dict[str, Any]]) -> None:
@@ -148,19 +175,26 @@ class RunFolder(ExitStack):
                     raise UsageError(f"{path} has lost lines since the checkpoint. Restore it.")
             self._write_record(record)
             (self.path / _METRICS).touch()
+            if not (self.path / _CONFIG).exists() or _is_ours(self.path / _CONFIG):
+                (self.path / _CONFIG).write_text(repeating(record), encoding="utf-8")
             for path in filter(Path.exists, (self.path / _METRICS, self.path / _COMPLETIONS)):
                 os.truncate(path, log_sizes.get(path.name, 0))
         except OSError as error:
             raise UsageError(f"--output {self.path} cannot be used: {one_line(error)}.") from error
         return self.logged_metrics()
 
-    def _write_record(self, record: dict[str, Any]) -> None:
+    def _write_record(self, record: dict[str, Any], inner: str = "") -> None:
         draft = self.path / f".{_RECORD}"
         with self.writing():
             text = json.dumps({"format": FORMAT_VERSION, **record}, indent=2)
             draft.write_text(text + "\n", encoding="utf-8")
             flush_to_disk(draft)
-            draft.replace(self.path / _RECORD)
+            draft.replace(self.path / inner / _RECORD)
+
+
+def _is_ours(config: Path) -> bool:
+    """The user's own config may be there, under the same name."""
+    return config.is_file() and config.read_bytes().startswith(FIRST_LINE.encode())
 
 
 def recorded(model: str) -> dict[str, Any]:

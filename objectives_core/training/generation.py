@@ -20,9 +20,9 @@ from objectives_core.models.vocabulary import decode_reply
 from objectives_core.settings import EvalSettings, GenerateSettings
 from objectives_core.training.assembly import assemble
 from objectives_core.training.display import Display
-from objectives_core.training.engine import seeded
 from objectives_core.training.folder import recorded
 from objectives_core.training.inputs import Inputs
+from objectives_core.training.seeding import seeded
 
 _COMMON = ("model", "tokenizer", "chat_template", "max_length", "precision", "device", "seed")
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -14,6 +14,7 @@ from objectives_core.errors import NotFiniteError, TrainingError, UsageError, na
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
+from objectives_core.training.inputs import Inputs
 from objectives_core.training.optimizer import Optimizer
 from objectives_core.training.state import Snapshot
 
@@ -48,13 +49,17 @@ class Loop:
     samples: list[dict[str, Any]] = field(default_factory=list)
     """The completions that were rewarded in the last step."""
     kept: dict[str, Snapshot] = field(default_factory=dict)
-    """The objective's state and `reused` as the last step left them. Empty during an update."""
+    """All but weights and moments, as the last step left it. Empty during an update."""
 
-    def run(self, steps: int) -> Iterator[dict[str, float]]:
-        """Train, yielding each step's metrics as it ends."""
+    @staticmethod
+    def check(inputs: Inputs, settings: TrainSettings) -> None:
+        """Refuse what this loop cannot run, before any weights load."""
+
+    def run(self, steps: int, after_step: Callable[[dict[str, float]], bool]) -> None:
+        """`after_step` gets each step's metrics, and says whether to stop early."""
         settings, passes = self.settings, steps_per_batch(self.engine.objective)
         draws = self.data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
-        self._keep()
+        self.keep()
         for epoch, places in islice(draws, self.step // passes, None):
             batch = self.data.table.batch(places, self.engine.device)
             for number in range(self.step % passes + 1, passes + 1):
@@ -64,11 +69,11 @@ class Loop:
                 metrics = self._step(batch, passes)
                 self.step += 1
                 self.reused = self.reused if number < passes else None
-                self._keep()
-                counts = {"step": self.step, "epoch": epoch} | (
-                    {"pass": number} if passes > 1 else {}
-                )
-                yield counts | metrics | {"seconds": time.perf_counter() - start}
+                self.keep()
+                counts = {"step": self.step, "epoch": epoch}
+                counts |= {"pass": number} if passes > 1 else {}
+                if after_step(counts | metrics | {"seconds": time.perf_counter() - start}):
+                    return
 
     def _step(self, batch: Schema, passes: int) -> dict[str, float]:
         kept = self.kept
@@ -106,8 +111,9 @@ class Loop:
         self.engine.state.update(values["state"])
         self.reused = values["batch"]
 
-    def _keep(self) -> None:
+    def keep(self) -> None:
         self.kept = {
             "state": Snapshot.of(self.engine.state, "state"),
             "batch": Snapshot.of(self.reused, "The batch from `prepare`"),
+            "optimizer": Snapshot.of(self.optimizer.other_state(), "The optimizer's state"),
         }

@@ -1,6 +1,5 @@
-"""AdamW or SGD, with warm-up, a schedule and clipping."""
+"""One update: check and clip the gradient, set the rate, and step."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ from objectives_core.errors import NotFiniteError
 from objectives_core.models.ranks import Ranks
 from objectives_core.models.sharding import is_sharded, local_part, placed_like
 from objectives_core.settings import TrainSettings
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+from objectives_core.training.optimizer_choice import build_optimizer
+from objectives_core.training.schedules import Schedule
 
 
 class Optimizer:
@@ -24,33 +23,21 @@ class Optimizer:
         ranks: Ranks,
     ) -> None:
         """`chosen` has the run's `steps`, `warmup_steps` and peak `learning_rate`."""
-        self._parameters, self._settings, self._ranks = parameters, settings, ranks
-        self._steps, self._warmup_steps = chosen["steps"], chosen["warmup_steps"]
-        self._peak_rate: float = chosen["learning_rate"]
-        groups = [
-            {"params": members, "weight_decay": settings.weight_decay if matrix else 0.0}
-            for sharded in (False, True)
-            for matrix in (True, False)
-            if (members := [p for p in self._of_kind(sharded) if (p.ndim > 1) == matrix])
-        ]
-        self._inner: torch.optim.Optimizer = (
-            torch.optim.AdamW(groups, lr=self._peak_rate, fused=True)
-            if settings.optimizer == "adamw"
-            else torch.optim.SGD(groups, lr=self._peak_rate)
-        )
+        self._parameters, self._most, self._ranks = parameters, settings.max_grad_norm, ranks
+        self.inner = build_optimizer(list(parameters.values()), settings, chosen["learning_rate"])
+        self._schedule = Schedule(self.inner, settings, chosen["steps"], chosen["warmup_steps"])
         self.clear_gradients()
-
-    def rate(self, step: int) -> float:
-        """Steps count from 1. Neither the first nor the last is wasted on a rate of 0."""
-        if step <= self._warmup_steps:
-            return float(self._peak_rate * step / (self._warmup_steps + 1))
-        done = (step - 1 - self._warmup_steps) / (self._steps - self._warmup_steps)
-        factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return float(self._peak_rate * factors[self._settings.schedule])
 
     def update(self, step: int) -> dict[str, float]:
         """Apply the accumulated gradient, and clear it."""
         self._ranks.sum_gradients(self._of_kind(sharded=False))
+        metrics = self.make_ready(step)
+        self.inner.step()
+        self.clear_gradients()
+        return metrics
+
+    def make_ready(self, step: int) -> dict[str, float]:
+        """All that comes between the whole gradient and the step."""
         whole, shards = (
             [local_part(p.grad) for p in self._of_kind(sharded) if p.grad is not None]
             for sharded in (False, True)
@@ -61,35 +48,45 @@ class Optimizer:
             norm = (norm.square() + squared).sqrt()
         if not norm.isfinite():
             raise NotFiniteError("The gradient is not finite.")
-        if 0 < self._settings.max_grad_norm < norm + 1e-6 and whole + shards:
-            torch._foreach_mul_(whole + shards, self._settings.max_grad_norm / (norm + 1e-6))
-        for group in self._inner.param_groups:
-            group["lr"] = self.rate(step)
-        self._inner.step()
-        self.clear_gradients()
-        return {"learning_rate": self.rate(step), "grad_norm": norm.item()}
+        if 0 < self._most < norm + 1e-6 and whole + shards:
+            torch._foreach_mul_(whole + shards, self._most / (norm + 1e-6))
+        return {"learning_rate": self._schedule.move_to(step), "grad_norm": norm.item()}
 
     def clear_gradients(self) -> None:
-        self._inner.zero_grad()
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights, and all that the optimizer remembers of each."""
         for name, parameter in self._parameters.items():
             yield name, parameter
-            for key, value in sorted(self._inner.state.get(parameter, {}).items()):
-                yield f"{name}:{key}", value
+            for key, value in sorted(self.inner.state.get(parameter, {}).items()):
+                if isinstance(value, Tensor):
+                    yield f"{name}:{key}", value
 
-    def restore(self, saved: Mapping[str, Callable[[], Tensor]]) -> None:
-        """From what `tensors` gave, each read only when it is needed."""
-        for name, parameter in self._parameters.items():
-            with torch.no_grad():
-                parameter.copy_(placed_like(saved[name](), parameter))
-            if f"{name}:step" in saved:
-                moments = {
-                    key: placed_like(saved[f"{name}:{key}"](), parameter) for key in _MOMENTS
-                }
-                count = saved[f"{name}:step"]().to(parameter.device)
-                self._inner.state[parameter] = {"step": count, **moments}
+    def other_state(self) -> dict[str, dict[str, Any]]:
+        """What it remembers that is not a tensor, such as a count."""
+        states = ((n, self.inner.state.get(p, {})) for n, p in self._parameters.items())
+        found = {n: {k: v for k, v in s.items() if not isinstance(v, Tensor)} for n, s in states}
+        return {name: state for name, state in found.items() if state}
+
+    def restore(
+        self, saved: Mapping[str, Callable[[], Tensor]], other: dict[str, dict[str, Any]]
+    ) -> None:
+        """From what `tensors` and `other_state` gave. Each tensor is read only when needed."""
+        for full_name, read in saved.items():
+            name, _, key = full_name.partition(":")
+            parameter, value = self._parameters[name], read()
+            if key != "step" and value.shape == parameter.shape:
+                value = placed_like(value, parameter)
+            if key:
+                other.setdefault(name, {})[key] = value
+            else:
+                parameter.detach().copy_(value)
+        members = (p for group in self.inner.param_groups for p in group["params"])
+        numbers = {id(parameter): number for number, parameter in enumerate(members)}
+        state = {numbers[id(self._parameters[name])]: each for name, each in other.items()}
+        self.inner.load_state_dict(self.inner.state_dict() | {"state": state})
 
     def _of_kind(self, sharded: bool) -> list[nn.Parameter]:
         return [p for p in self._parameters.values() if is_sharded(p) == sharded]

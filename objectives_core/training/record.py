@@ -1,5 +1,7 @@
 """The contents of run.json."""
 
+import json
+import math
 from importlib.metadata import version
 from typing import Any
 
@@ -8,8 +10,13 @@ from pydantic_core import to_jsonable_python
 from objectives_core import registry
 from objectives_core.contract.objective import POLICY, REFERENCE, Objective
 from objectives_core.contract.sums import Combination, has_sampler
+from objectives_core.models import hardware
+from objectives_core.models.runner import Unverified
+from objectives_core.models.sharding import Sharding
+from objectives_core.models.sources import is_peft_model
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
+from objectives_core.training.engine import Engine
 from objectives_core.training.inputs import Inputs
 
 
@@ -17,6 +24,10 @@ def record_of(inputs: Inputs, settings: TrainSettings, rows: Split) -> dict[str,
     """All that is known before the models load."""
     reference = inputs.models.get(REFERENCE, inputs.models[POLICY])
     given = dict(settings)
+    if hasattr(given["peft_config"], "to_dict"):
+        given["peft_config"] = json.loads(
+            json.dumps(given["peft_config"].to_dict(), default=sorted)
+        )
     for name in ("data", "eval_data"):
         if not isinstance(given[name], str | None):
             given[name] = f"<{type(given[name]).__name__}>"
@@ -55,3 +66,29 @@ def described(objective: Objective) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
+
+
+def schedule_of(settings: TrainSettings, steps: int, policy: Any) -> dict[str, Any]:
+    rate, warmup, share = settings.learning_rate, settings.warmup_steps, settings.warmup_share
+    default_rate = 1e-4 if is_peft_model(policy) else 1e-5
+    default_warmup = steps // 10 if share is None else min(math.ceil(share * steps), steps - 1)
+    return {
+        "steps": steps,
+        "learning_rate": default_rate if rate is None else rate,
+        "warmup_steps": default_warmup if warmup is None else warmup,
+    }
+
+
+def how_it_runs(engine: Engine) -> dict[str, Any]:
+    runner = engine.policy.runner
+    precision = next(
+        name for name, dtype in hardware.DTYPES.items() if dtype == runner.limits.dtype
+    )
+    return {
+        "layout": "own" if isinstance(runner, Unverified) else str(runner.plan.layout),
+        "precision": precision,
+        "device": str(runner.device),
+        "token_budget": runner.limits.token_budget,
+        "processes": engine.ranks.count,
+        "parallel": "fsdp" if isinstance(engine.ranks.pace, Sharding) else "ddp",
+    }

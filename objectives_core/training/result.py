@@ -1,5 +1,6 @@
 """What a finished run leaves: the model, and the objective's state and parameters."""
 
+import copy
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from safetensors.torch import load_model, save_model
 
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models import weights
+from objectives_core.models.loading import quiet_bars
 from objectives_core.models.scorer import SCORES_AFTER_EOS, Scorer
 from objectives_core.models.sources import ModelSource, is_peft_model
 from objectives_core.training.checkpoints import flush_to_disk
@@ -19,12 +21,16 @@ from objectives_core.training.state import load_state, save_state
 _PARAMETERS = "parameters.safetensors"
 
 
-def save_result(engine: Engine, module: Any, folder: Path) -> None:
+def save_result(engine: Engine, module: Any, folder: Path, *, merge: bool = False) -> None:
     """Files get their names only once all are written, as they may replace an earlier result."""
+    if merge:
+        module = weights.merged(copy.deepcopy(module))  # Its base may be the caller's own.
     draft = folder / ".result"
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        _write(engine, module, draft, str(folder.resolve()))
+        with quiet_bars():
+            _write(engine, module, draft, str(folder.resolve()))
+        (draft / "README.md").unlink(missing_ok=True)  # peft's is a blank form.
         for path in list(draft.iterdir()):
             flush_to_disk(path)
             if path.is_dir():
@@ -48,6 +54,10 @@ def _write(engine: Engine, module: Any, folder: Path, name: str) -> None:
     else:
         module.save_pretrained(folder)
     engine.policy.tokenizer.save_pretrained(folder)
+    save_objectives_own(engine, folder)
+
+
+def save_objectives_own(engine: Engine, folder: Path) -> None:
     save_state(engine.state, folder)
     if engine.parameters is not None:
         save_model(engine.parameters, str(folder / _PARAMETERS))

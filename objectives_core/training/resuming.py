@@ -13,7 +13,8 @@ _KEPT = ("precision", "layout", "token_budget")
 # These make it another run.
 _FIXED = (
     *("batch_size", "seed", "shuffle", "eval_split", "lora", "lora_r", "lora_alpha"),
-    *("optimizer", "schedule", "weight_decay", "max_grad_norm"),
+    *("optimizer", "optimizer_option", "schedule", "schedule_option", "weight_decay"),
+    *("max_grad_norm", "peft_config", "frozen_precision"),
 )
 _FIXED_CHOICES = ("learning_rate", "warmup_steps", "max_length")
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from objectives_core import registry
-from objectives_core.contract.rewards import RewardFunction, reward_name
+from objectives_core.contract.rewards import RewardFunction, function_name
 from objectives_core.contract.sums import term_labels
 from objectives_core.errors import UsageError, described_error
 from objectives_core.hub import could_be_hub_name
@@ -135,7 +135,7 @@ def _is_factory(function: Any) -> bool:
 
 
 def _function(function: Any, text: str | None, typed: str = "") -> Reward:
-    name = reward_name(function)
+    name = function_name(function)
     if not _is_factory(function):
         if text is not None:
             raise UsageError(f"The reward {name} takes no argument. Leave out ':{text}'.")

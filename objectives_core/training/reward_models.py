@@ -1,6 +1,6 @@
 """A classifier as a reward: it reads the text with its own tokenizer, template and limit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,8 @@ from objectives_core.data.messages import Conversation, as_plain_text
 from objectives_core.errors import RewardError, UsageError, name_rows, one_line, suggest
 from objectives_core.models import sources
 from objectives_core.models.classifier import Classifier
-from objectives_core.models.ranks import Ranks
 from objectives_core.models.scorer import SCORES_AFTER_EOS
+from objectives_core.models.shared import Shared
 from objectives_core.training.folder import recorded
 
 _FLAG = "--reward"
@@ -48,7 +48,6 @@ class RewardModel:
         # An adapter saves no config, and earlier runs did not mark theirs.
         is_a_run = loaded is None and bool(recorded(source.name))
         self._wants_eos = is_a_run or getattr(source.config, SCORES_AFTER_EOS, False)
-        self._said: set[str] = set()
 
     @staticmethod
     def exists(name: str) -> bool:
@@ -58,13 +57,11 @@ class RewardModel:
             return False
         return True
 
-    def load(
-        self, device: torch.device, budget: int, ranks: Ranks, warn: Callable[[str], None]
-    ) -> None:
+    def load(self, device: torch.device, budget: int, shared: Shared) -> None:
         from objectives_core.models import loading, weights  # `preview` can skip peft.
 
         module = loading.load_classifier(self._source, device)
-        self._classifier, self._warn = Classifier(module, budget, ranks), warn
+        self._classifier, self._shared = Classifier(module, budget, shared.ranks), shared
         self.fingerprint = weights.fingerprint(module)
         self.limit = min(self.limit, self._classifier.most_positions or _NO_LIMIT)
 
@@ -118,8 +115,8 @@ class RewardModel:
         of_reply, end = excess - of_prompt, len(ids) - max(closing, 0)
         what = f"the first {of_prompt} of the prompt"
         what += f" and the last {of_reply} of the completion" if of_reply else ""
-        self._say_once(
-            "completion" if of_reply else "prompt",
+        self._shared.warn_once(
+            f"{self.name} cuts the {'completion' if of_reply else 'prompt'}",
             f"The reward {self.name} reads {self.limit} tokens, so on {name_rows([row])} it lost "
             f"{what}. The metric cut/{self.name} has the share of texts that are cut.",
         )
@@ -129,8 +126,8 @@ class RewardModel:
         if not isinstance(prompt, str):
             if self._tokenizer.chat_template:
                 return self._encoder.whole([*prompt, {"role": "assistant", "content": reply}])
-            self._say_once(
-                "template",
+            self._shared.warn_once(
+                f"{self.name} has no template",
                 f"The reward {self.name} has no chat template, so it reads the messages' texts "
                 "with blank lines between them.",
             )
@@ -138,8 +135,3 @@ class RewardModel:
         if self._wants_eos:
             return list(map(int, self._encoder.text(prompt, reply).sequence.ids))
         return list(self._tokenizer.encode(prompt + reply, verbose=False))
-
-    def _say_once(self, topic: str, line: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self._warn(line)

@@ -1,15 +1,14 @@
 """Departures from the paper's code: noise levels are drawn independently, not stratified over the
 batch, and the mask token's logit is left as it is in the loss."""
 
-from typing import Self
-
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from objectives_core import Demonstrations, Loss, Model, Objective, Schema, Setup, Tokens
+from objectives_core import Demonstrations, Loss, Model, Schema, Setup, Tokens
 from objectives_diffusion.blocks import Blocks
+from objectives_diffusion.common import Denoising, closing_stop
 from objectives_diffusion.unmasking import Unmasker
 
 
@@ -19,7 +18,7 @@ class Noised(Schema):
     """`[rows, tokens]`: 1/t where a token is masked, else 0."""
 
 
-class BlockDiffusion(Objective):
+class BlockDiffusion(Denoising):
     """Masked block diffusion (BD3-LM) on a causal model, with all blocks of a row in one pass.
 
     Each block draws a noise level t, and each of its scored tokens is masked with probability t.
@@ -28,7 +27,6 @@ class BlockDiffusion(Objective):
     """
 
     name = "block-diffusion"
-    schema = Demonstrations
     block_size: int = Field(default=16, ge=1, description="Tokens that are denoised together.")
     min_noise: float = Field(default=0.001, gt=0, le=1, description="The lowest t.")
     max_noise: float = Field(default=1.0, gt=0, le=1, description="The highest t.")
@@ -38,12 +36,6 @@ class BlockDiffusion(Objective):
     tokens_per_step: int = Field(
         default=1, ge=1, description="For `generate` only: tokens to unmask in each pass."
     )
-
-    @model_validator(mode="after")
-    def _check_range(self) -> Self:
-        if self.min_noise > self.max_noise:
-            raise ValueError("min_noise cannot be above max_noise")
-        return self
 
     def setup(self, policy: Setup) -> None:
         policy.need_token("mask", "<|mask|>")
@@ -82,7 +74,7 @@ class BlockDiffusion(Objective):
     def _whole_blocks(self, ids: list[int], places: Tensor, policy: Model) -> tuple[Tensor, Tensor]:
         """Fill the last block with scored stop tokens, unless the reply was cut before its own."""
         ids = ids[: int(places[-1]) + 1]
-        # A chat template may put a line break after the stop token.
-        stops = [token for token in ids[-2:] if token in policy.stop_ids][-1:]
-        fill = stops * min(-len(ids) % self.block_size, policy.max_length - len(ids))
+        fill = closing_stop(ids, policy) * min(
+            -len(ids) % self.block_size, policy.max_length - len(ids)
+        )
         return torch.tensor(ids + fill), torch.cat([places, len(ids) + torch.arange(len(fill))])

@@ -1,10 +1,10 @@
 """Departures from the published recipe: there is no `mean_loo`, sliding layers show the decoder
 the window that it has at inference, and past the end of a cut reply the canvas is pure noise."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
@@ -12,12 +12,12 @@ from objectives_core import (
     Demonstrations,
     Loss,
     Model,
-    Objective,
     Schema,
     Setup,
     Tokens,
     UsageError,
 )
+from objectives_diffusion.common import Denoising, closing_stop
 from objectives_diffusion.tiny_gemma import TINY_CONFIG
 
 
@@ -32,7 +32,7 @@ class Canvases(Schema):
     """`[rows]`: whether the decoder is shown its own first guess."""
 
 
-class UniformBlockDiffusion(Objective):
+class UniformBlockDiffusion(Denoising):
     """DiffusionGemma's recipe: uniform noise, self-conditioning and an autoregressive co-loss.
 
     Each row draws one block of its last reply and a noise level t. Each token of the block is
@@ -44,19 +44,12 @@ class UniformBlockDiffusion(Objective):
     """
 
     name = "block-diffusion-uniform"
-    schema = Demonstrations
     min_noise: float = Field(default=0.0001, ge=0, le=1, description="The lowest t.")
     max_noise: float = Field(default=0.9999, gt=0, le=1, description="The highest t.")
     self_conditioning: float = Field(
         default=0.5, ge=0, le=1, description="The chance that a row is shown its own first guess."
     )
     ar_weight: float = Field(default=1.0, ge=0, description="Weight of the autoregressive loss.")
-
-    @model_validator(mode="after")
-    def _check_range(self) -> Self:
-        if self.min_noise > self.max_noise:
-            raise ValueError("min_noise cannot be above max_noise")
-        return self
 
     def setup(self, policy: Setup) -> None:
         from transformers import DiffusionGemmaForBlockDiffusion
@@ -75,10 +68,8 @@ class UniformBlockDiffusion(Objective):
         rows, prefixes, blocks, canvases, draws = field.tolist(context=True), [], [], [], []
         for row, (ids, random) in enumerate(zip(rows, batch.generators(), strict=True)):
             start, reply = _last_reply(ids, field.places[row][field.mask[row]].tolist())
-            # A cut reply has no stop token to fill with. A template may put a line break after one.
-            stops = [token for token in reply[-2:] if token in policy.stop_ids][-1:]
             offset = size * int(torch.randint(-(-len(reply) // size), (), generator=random))
-            block = (reply[offset:] + stops * size)[:size]
+            block = (reply[offset:] + closing_stop(reply, policy) * size)[:size]
             prefixes.append(ids[: start + offset])
             blocks.append(block)
             canvases.append(self._noised(block, size, config.text_config.vocab_size, random))

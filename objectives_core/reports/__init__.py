@@ -1,0 +1,1 @@
+"""What is written about runs: the HTML report, the model card and tables for a terminal."""

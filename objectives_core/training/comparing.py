@@ -1,0 +1,122 @@
+"""Train several objectives on the same rows, and measure all with one yardstick."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from objectives_core import registry
+from objectives_core.contract.objective import POLICY, REWARDS, Objective, roles
+from objectives_core.contract.schema import data_fields
+from objectives_core.contract.sums import term_labels
+from objectives_core.data.table import TokenTable
+from objectives_core.errors import UsageError
+from objectives_core.reports.page import write_page
+from objectives_core.reports.runs import COMPARISON, Logged
+from objectives_core.settings import TrainSettings
+from objectives_core.training.config_file import configured
+from objectives_core.training.display import Display
+from objectives_core.training.folder import RunFolder
+from objectives_core.training.inputs import Inputs
+from objectives_core.training.job import Among, Job, surroundings
+from objectives_core.training.yardsticks import OnPairs, columns_for, measure, yardstick_for
+
+_DEFAULT_SPLIT = 0.1
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    label: str
+    objective: Objective
+    settings: TrainSettings
+    table: TokenTable
+
+
+def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
+    """One row of measures for each run. The runs and the report go to `output`."""
+    _, values = configured(names[0], options, TrainSettings, Display().warn)
+    if not values.keys() & {"eval_data", "eval_split"}:
+        values["eval_split"] = _DEFAULT_SPLIT
+    settings = TrainSettings.of(**values)
+    if settings.dry_run or settings.stream or settings.backend != "native":
+        raise UsageError("compare takes no --dry-run, --stream or --backend.")
+    _, ranks, display = surroundings(settings)
+    yardstick, measured = yardstick_for(values)
+    candidates = list(_candidates(names, values, settings, yardstick))
+    for each in candidates:
+        RunFolder(each.settings.output, ranks).opened(resume=settings.resume).close()
+
+    tables = [each.table for each in candidates] + ([measured] if measured else [])
+    indices = sorted(set.intersection(*(set(table.indices.tolist()) for table in tables)))
+    if left_out := max(map(len, tables)) - len(indices):
+        display.warn(f"{left_out} rows are left out, as not all of these objectives can use them.")
+    among, results, runs = Among(indices, {}), [], []
+    for each in candidates:
+        display.say(f"\n{each.label}")
+        folder = Job(each.objective, each.settings, among).run().output
+        runs.append(run := Logged.read(folder, each.label))
+        found = measure(yardstick, folder, values, run, among) if yardstick else {}
+        found |= {key: value for key, value in run.held_out().items() if key == "reward"}
+        seconds = sum(line["seconds"] for line in run.metrics)
+        results.append({"run": each.label, **found, "steps": len(run.metrics), "seconds": seconds})
+
+    def write() -> None:
+        output = Path(candidates[0].settings.output).expanduser().parent
+        (output / COMPARISON).write_text(json.dumps(results, indent=2) + "\n")
+        write_page(output / "report.html", runs, results)
+        display.say(f"\nWrote {output / 'report.html'}.")
+
+    ranks.on_main(write)
+    return results
+
+
+def _candidates(
+    names: Sequence[str], values: dict[str, Any], base: TrainSettings, yardstick: Objective | None
+) -> Iterator[_Candidate]:
+    variants = [variant for name in names for variant in _variants(name, base.set)]
+    if unused := base.set.keys() - {key for _, _, changes in variants for key in changes}:
+        raise UsageError(f"None of these objectives has the hyperparameter '{min(unused)}'.")
+    labels = term_labels([label for label, _, _ in variants])
+    for label, (_, name, changes) in zip(labels, variants, strict=True):
+        alone = len(registry.parse(name)) == 1
+        objective = registry.get(
+            name, **{k.rpartition(".")[2] if alone else k: v for k, v in changes.items()}
+        )
+        columns, asked = columns_for(objective, base.column), set(roles(objective))
+        if isinstance(yardstick, OnPairs):
+            stand_ins = (f for f in data_fields(objective.row_schema()) if f.in_sums)
+            columns = {
+                f.name: base.column.get(str(f.in_sums), str(f.in_sums)) for f in stand_ins
+            } | columns
+        idle = {"reference", "teacher"} - asked | (set() if REWARDS in asked else {"reward"})
+        output = Path(base.output, re.sub(r"[^\w.=-]+", "_", label).strip("._"))
+        own = {key: value for key, value in values.items() if key not in idle}
+        settings = TrainSettings.of(**own | {"set": {}, "column": columns, "output": output})
+        inputs = Inputs.find(objective, settings, Display(silent=True))
+        if inputs.models[POLICY].needs.score_head:
+            raise UsageError(
+                f"{name} trains a score head, which has no log-probability to compare."
+            )
+        yield _Candidate(label, objective, settings, inputs.read(base.data, Display(silent=True)))
+
+
+def _variants(name: str, changes: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each gets the hyperparameters that it has. A value with commas may be a list to try."""
+    terms = [registry.find(term).value for _, term in registry.parse(name)]
+    known = {key for cls in terms for f in cls.model_fields for key in (f, f"{cls.name}.{f}")}
+    choices: dict[str, list[Any]] = {}
+    for key in (key for key in changes if key in known):
+        value, field = changes[key], key.rpartition(".")[2]
+        kinds = [
+            str(cls.model_fields[field].annotation) for cls in terms if field in cls.model_fields
+        ]
+        takes_several = any(re.search(r"tuple|list", kind) for kind in kinds)
+        listed = value.split(",") if isinstance(value, str) else value
+        choices[key] = listed if isinstance(listed, list) and not takes_several else [value]
+    for picked in product(*choices.values()):
+        chosen = dict(zip(choices, picked, strict=True))
+        varied = (f"{key}={value}" for key, value in chosen.items() if len(choices[key]) > 1)
+        yield " ".join([name, *varied]), name, chosen

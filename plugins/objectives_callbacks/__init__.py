@@ -1,0 +1,74 @@
+"""Callbacks that watch a held-out metric."""
+
+from typing import Literal
+
+from objectives_core import Callback, Step, UsageError, hookimpl
+
+
+class Watching(Callback):
+    """They read the run's history and remember nothing, so a resumed run decides alike."""
+
+    def __init__(
+        self,
+        metric: str = "eval_loss",
+        mode: Literal["min", "max"] | None = None,
+        min_delta: float = 0.0,
+    ) -> None:
+        if mode not in ("min", "max", None) or (mode is None and not metric.endswith("loss")):
+            raise ValueError(f"say whether {metric} should fall or rise, with mode=min or mode=max")
+        self.metric, self._sign, self._min_delta = metric, -1 if mode == "max" else 1, min_delta
+
+    def since_best(self, step: Step) -> int | None:
+        """How many values have come since the best. None if this step has none."""
+        if self.metric not in step.metrics:
+            if not step.has_held_out or any(name.startswith("eval_") for name in step.metrics):
+                raise UsageError(
+                    f"The callback {self.name} watches {self.metric}, which this run does not log. "
+                    f"Pass --eval-data or --eval-split, or name one of: {', '.join(step.metrics)}."
+                )
+            return None
+        best, since = float("inf"), 0
+        for value in (
+            self._sign * line[self.metric] for line in step.history if self.metric in line
+        ):
+            best, since = (value, 0) if value < best - self._min_delta else (best, since + 1)
+        return since
+
+
+class EarlyStopping(Watching):
+    """End the run once `metric` has not improved for `patience` evaluations."""
+
+    name = "early-stopping"
+    gives_way = True
+
+    def __init__(
+        self,
+        patience: int = 3,
+        metric: str = "eval_loss",
+        mode: Literal["min", "max"] | None = None,
+        min_delta: float = 0.0,
+    ) -> None:
+        super().__init__(metric, mode, min_delta)
+        if patience < 1:
+            raise ValueError("patience must be at least 1")
+        self._patience = patience
+
+    def record(self, step: Step) -> None:
+        if (self.since_best(step) or 0) >= self._patience:
+            step.stop(f"{self.metric} has not improved in {self._patience} evaluations")
+
+
+class KeepBest(Watching):
+    """Save the model to best/ in the run folder whenever `metric` is at its best so far."""
+
+    name = "keep-best"
+    gives_way = True
+
+    def record(self, step: Step) -> None:
+        if self.since_best(step) == 0:
+            step.save("best")
+
+
+@hookimpl
+def callbacks() -> list[type[Callback]]:
+    return [EarlyStopping, KeepBest]

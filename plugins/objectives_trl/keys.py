@@ -1,0 +1,37 @@
+"""A config whose keys are crossed off as they are translated."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from objectives_core import UsageError
+
+T = TypeVar("T")
+
+
+class Keys:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.left = {key: value for key, value in config.items() if value is not None}
+        self.notes: list[str] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.left.pop(key, default)
+
+    def number(self, key: str, default: T, kind: Callable[[Any], Any] = float) -> Any:
+        if (value := self.take(key)) is None:
+            return default
+        try:
+            return kind(value)
+        except (TypeError, ValueError):
+            raise UsageError(f"'{key}' must be a number, not {value!r}.") from None
+
+    def flag(self, key: str) -> bool | None:
+        if (value := self.take(key)) is None:
+            return None
+        word = str(value).lower()
+        if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+            raise UsageError(f"'{key}' must be true or false, not {value!r}.")
+        return word in ("true", "yes", "on", "1")
+
+    def several(self, key: str) -> list[Any]:
+        value = self.take(key, [])
+        return value.replace(",", " ").split() if isinstance(value, str) else list(value)

@@ -1,0 +1,80 @@
+"""Which of TRL's trainers a config is for, and the objective that stands for it."""
+
+from typing import Any
+
+import objectives_core as oc
+from objectives_trl.keys import Keys
+
+LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}
+_OWN_KEYS = {
+    "grpo": {
+        "num_generations",
+        "max_completion_length",
+        "reward_funcs",
+        "reward_model_name_or_path",
+    },
+    "kto": {"desirable_weight", "undesirable_weight"},
+    "reward": {"center_rewards_coefficient"},
+    "sft": {"packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss"},
+}
+_HYPERPARAMETERS = {"max_completion_length": "max_new_tokens", "num_iterations": "passes"}
+# TRL's own reward functions, by what does their job here.
+_REWARDS = {"think_format_reward": "regex:^<think>(?!.*<think>).*?</think>"}
+
+
+def trainer_of(keys: Keys, name: str | None) -> str:
+    if name is not None:
+        return next((each for each in LEARNING_RATES if name.startswith(each)), "dpo")
+    losses = keys.left.get("loss_type", [])
+    variants = [_variant(each) for each in ([losses] if isinstance(losses, str) else losses)]
+    found = [trainer for trainer, own in _OWN_KEYS.items() if own & keys.left.keys()]
+    found += ["dpo"] if variants and set(variants) <= set(oc.names()) else []
+    if len(found) != 1:
+        raise oc.UsageError(
+            "it is a config for TRL, but does not show for which trainer. Name that, as in "
+            f"`objectives train sft --config ...`: {', '.join(LEARNING_RATES)}."
+        )
+    return found[0]
+
+
+def objective_of(keys: Keys, trainer: str, name: str | None) -> dict[str, Any]:
+    """The settings `objective`, `set` and `reward`."""
+    terms = [(1.0, name or trainer)]
+    if name in (None, "dpo") and trainer == "dpo":
+        variants = [_variant(each) for each in keys.several("loss_type") or ["sigmoid"]]
+        weights = [float(weight) for weight in keys.several("loss_weights")] or [1.0] * len(
+            variants
+        )
+        if len(weights) != len(variants):
+            raise oc.UsageError("'loss_weights' must have a weight for each 'loss_type'.")
+        terms = list(zip(weights, variants, strict=True))
+    elif trainer == "dpo" and name == _variant(keys.left.get("loss_type")):
+        keys.take("loss_type")
+    known = {field for _, term in terms for field in type(oc.get(term)).model_fields}
+    given = {key: _HYPERPARAMETERS.get(key, key) for key in keys.left}
+    hyperparameters = {ours: keys.take(key) for key, ours in given.items() if ours in known}
+    objective = " + ".join(term if weight == 1 else f"{weight}*{term}" for weight, term in terms)
+    rewards = {"reward": _rewards(keys)} if trainer == "grpo" else {}
+    return {"objective": objective, "set": hyperparameters, **rewards}
+
+
+def _variant(loss_type: object) -> str:
+    return f"dpo-{loss_type}".replace("_", "-")
+
+
+def _rewards(keys: Keys) -> list[str]:
+    model = keys.take("reward_model_name_or_path")
+    names = ([model] if model else []) + [_function(each) for each in keys.several("reward_funcs")]
+    if not names or not (weights := keys.several("reward_weights")):
+        return names
+    if len(weights) != len(names):
+        raise oc.UsageError("'reward_weights' must have a weight for each reward.")
+    return [f"{weight}*{name}" for weight, name in zip(weights, names, strict=True)]
+
+
+def _function(name: str) -> str:
+    """TRL imports `module.function` from the working directory."""
+    module, dot, function = name.rpartition(".")
+    if dot and not name.endswith(".py") and ":" not in name:
+        return f"{module.replace('.', '/')}.py:{function}"
+    return _REWARDS.get(name, name)

@@ -1,0 +1,161 @@
+"""Objectives inside transformers' Trainer give what the native loop gives."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainingArguments
+
+import objectives_core as oc
+from support import assert_close
+from tiny import COMPLETIONS, PAIRS, PROMPTS, make_model, make_tokenizer
+
+LABELLED = [row | {"label": n % 3 == 0} for n, row in enumerate(COMPLETIONS)]
+
+
+class Critic(oc.Objective):
+    """It has parameters and state of its own."""
+
+    name = "critic"
+    schema = oc.Demonstrations
+
+    def build_parameters(self, policy):
+        return torch.nn.Linear(policy.hidden_size, 1)
+
+    def prepare(self, batch, state):
+        state["batches"] = state.get("batches", 0) + 1
+        return batch
+
+    def loss(self, batch, policy, parameters, state):
+        values = parameters(policy.hidden_states(batch.completion))[..., 0]
+        return oc.Loss.per_token((values - state["batches"]) ** 2, batch.completion)
+
+
+JOBS = {
+    "sft": {"data": COMPLETIONS},
+    "dpo-aot": {"data": PAIRS, "lora": True},
+    "dpo-sigmoid + 0.2*sft": {"data": PAIRS},
+    "kto": {"data": LABELLED},
+    "reward": {"data": PAIRS},
+    "gkd": {"data": COMPLETIONS, "teacher": make_model(seed=1), "set": {"max_new_tokens": 3}},
+    "block-diffusion": {"data": COMPLETIONS, "set": {"block_size": 4}},
+    Critic: {"data": COMPLETIONS},
+}
+COMMON = {"steps": 4, "batch_size": 4, "learning_rate": 0.05, "optimizer": "sgd", "device": "cpu"}
+
+
+def with_dropout():
+    return make_model(attention_dropout=0.5)
+
+
+def native(objective, output, **options):
+    given = {
+        "model": with_dropout(),
+        "tokenizer": make_tokenizer(),
+        "output": output,
+        "quiet": True,
+    }
+    return oc.train(objective, **given | COMMON | JOBS[objective] | options)
+
+
+@pytest.mark.parametrize("objective", JOBS, ids=str)
+def test_the_backends_log_and_save_the_same(objective, tmp_path):
+    options = {"token_budget": 40, "eval_data": JOBS[objective]["data"], "warmup_steps": 1}
+    ours, theirs = (
+        native(objective, tmp_path / name, backend=name, **options)
+        for name in ("native", "transformers")
+    )
+    for found, expected in zip(theirs.metrics, ours.metrics, strict=True):
+        assert found.keys() == expected.keys()
+        for key in expected.keys() - {"seconds"}:
+            assert_close(found[key], expected[key], 1e-4, key)
+    assert sorted(p.name for p in ours.output.iterdir()) == sorted(
+        p.name for p in theirs.output.iterdir()
+    )
+    for mine, other in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+        assert_close(other.detach(), mine)
+    assert (theirs.model.config.use_cache, theirs.model.training) == (True, False)
+
+
+def test_a_run_on_that_backend_stops_and_resumes(tmp_path):
+    class Interrupt(oc.Callback):
+        def record(self, step):
+            if step.metrics["step"] == 3:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        native(Critic, tmp_path / "a", backend="transformers", callback=Interrupt)
+    run = native(Critic, tmp_path / "a", backend="transformers", resume=True)
+    expected = native(Critic, tmp_path / "b")
+    assert_close(*([line["loss"] for line in each.metrics] for each in (run, expected)))
+
+
+def trainer_for(objective, folder, accumulation=2, callbacks=None, **arguments):
+    defaults = {"max_steps": 4, "learning_rate": 0.05, "optim": "sgd", "seed": 0, "use_cpu": True}
+    defaults |= {"logging_steps": 1, "disable_tqdm": True, "report_to": [], "save_strategy": "no"}
+    args = TrainingArguments(
+        folder,
+        per_device_train_batch_size=4 // accumulation,
+        gradient_accumulation_steps=accumulation,
+        **defaults | arguments,
+    )
+    options = dict(JOBS.get(objective, {"data": PROMPTS, "reward": "length_penalty"}))
+    data = options.pop("data")
+    return oc.ObjectiveTrainer(
+        objective,
+        with_dropout(),
+        args,
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=make_tokenizer(),
+        callbacks=callbacks,
+        **options,
+    )
+
+
+def losses(trainer):
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+@pytest.mark.parametrize("accumulation", [1, 2, 4])
+@pytest.mark.parametrize("objective", ["sft", "kto", Critic], ids=str)
+def test_gradient_accumulation_changes_nothing(objective, accumulation, tmp_path):
+    trainer = trainer_for(objective, tmp_path / "trainer", accumulation)
+    trainer.train()
+    expected = native(objective, tmp_path / "native", eval_data=JOBS[objective]["data"])
+    assert_close(losses(trainer), [line["loss"] for line in expected.metrics], 1e-4)
+    assert_close(trainer.evaluate()["eval_loss"], expected.metrics[-1]["eval_loss"], 1e-4)
+
+
+def test_its_checkpoints_callbacks_and_logs_work(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    whole = trainer_for(Critic, tmp_path / "a", **saving)
+    whole.train()
+    resumed = trainer_for(Critic, tmp_path / "b")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a" / "checkpoint-1"))
+    assert_close(losses(resumed), losses(whole))
+    _, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "a" / "checkpoint-4", output_loading_info=True
+    )
+    assert not report["unexpected_keys"]
+
+    saving |= {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    stopping = [EarlyStoppingCallback(1, early_stopping_threshold=99)]
+    trainer = trainer_for(
+        "kto", tmp_path / "c", callbacks=stopping, load_best_model_at_end=True, **saving
+    )
+    trainer.train()
+    assert trainer.state.global_step == 2
+    assert "kl" in trainer.state.log_history[0]
+
+
+def test_online_objectives_are_refused(tmp_path):
+    with pytest.raises(oc.UsageError, match="native loop only"):
+        trainer_for("grpo", tmp_path)
+
+
+def test_a_plugin_can_bring_a_backend(install):
+    source = (
+        "import objectives_core as oc\ndef echo(objective, **options): return objective, options\n"
+    )
+    install("mine", source + "@oc.hookimpl\ndef backends(): return [echo]")
+    options = {"model": "m", "data": "d", "output": "o", "backend": "echo"}
+    assert oc.train("sft", **options) == ("sft", options)
