@@ -1,5 +1,6 @@
 """Post-training for language models, with the training objective as a plugin."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -106,7 +107,10 @@ else:
     def __getattr__(name: str) -> object:
         for home, exported in _HOMES.items():
             if name in exported:
-                return getattr(import_module(f"{__name__}.{home}"), name)
+                before = random.getstate()  # Importing rich draws from it.
+                module = import_module(f"{__name__}.{home}")
+                random.setstate(before)
+                return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from objectives_core.reports.charts import chart, stroke
 from objectives_core.reports.runs import Logged
 from objectives_core.reports.tables import as_rows, shown
 
-_FIRST = ("loss", "eval_loss", "reward", "eval_reward")
+_HEADLINES = ("loss", "reward", "kl", "rewards/accuracies", "rewards/margins", "grad_norm")
 _SAMPLES = 4
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -47,9 +47,9 @@ def write_page(
     differing, common = _settings(runs)
     sections = {
         "Comparison on held-out rows": _table(as_rows(comparison)) if comparison else "",
-        "Settings that differ": differing,
         "Curves, by step": _curves(runs),
         "Held-out metrics, at the last evaluation": _by_run(runs, [run.held_out() for run in runs]),
+        "Settings that differ": differing,
         "Sample completions": "".join(map(_completions, runs)),
         "Settings" if len(runs) == 1 else "Settings in common": common,
     }
@@ -62,14 +62,17 @@ def write_page(
 
 
 def _curves(runs: Sequence[Logged]) -> str:
-    logged = dict.fromkeys(name for run in runs for name in run.metric_names())
-    names = [
-        name for name in dict.fromkeys([*_FIRST, *logged]) if any(r.series(name) for r in runs)
-    ]
-    charts = "".join(chart(name, [(run.name, run.series(name)) for run in runs]) for name in names)
+    def charts(names: list[str]) -> str:
+        each = (chart(name, [(run.name, run.series(name)) for run in runs]) for name in names)
+        return f'<div class="charts">{"".join(each)}</div>'
+
+    logged = {name for run in runs for name in run.metric_names() if run.series(name)}
+    first = [name for each in _HEADLINES for name in (each, f"eval_{each}") if name in logged]
+    others = sorted(logged - set(first), key=lambda name: (name.removeprefix("eval_"), len(name)))
     note = "<p>Each objective has its own loss, so only a loss's trend can be compared.</p>"
     mixed = len({run.record["objective"]["name"] for run in runs}) > 1
-    return charts and f'{note if mixed else ""}<div class="charts">{charts}</div>'
+    more = f"<details><summary>{len(others)} more metrics</summary>{charts(others)}</details>"
+    return (note if mixed else "") + charts(first) + more if logged else ""
 
 
 def _settings(runs: Sequence[Logged]) -> tuple[str, str]:
