@@ -45,6 +45,8 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if not choices:
         return "There are none."
     nearest = difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.5)
+    if len(family := [each for each in choices if each.startswith(f"{wrong}-")]) > 1:
+        return f"That is a family. Choose from: {', '.join(family)}."
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
     return f"{hint}Choose from: {', '.join(choices)}."
 

@@ -242,6 +242,15 @@ class TrainSettings(EvalSettings):
     backend: str = Field("native", description="Whose loop makes the steps; `transformers` is one.")
     dry_run: bool = Field(False, description="Estimate time and memory, and write nothing.")
 
+    @property
+    def order_seed(self) -> int | None:
+        """None keeps the rows in their order."""
+        return self.seed if self.shuffle else None
+
+    @property
+    def lora_sizes_given(self) -> frozenset[str]:
+        return frozenset({"lora_r", "lora_alpha"} & self.model_fields_set)
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -260,6 +269,6 @@ class TrainSettings(EvalSettings):
                 raise ValueError(f"{flag(name)} needs --eval-data or --eval-split")
         if not self.lora and (self.merge or self.peft_config is not None):
             raise ValueError("--merge and --peft-config have no effect without --lora")
-        if not self.lora and (idle := {"lora_r", "lora_alpha"} & self.model_fields_set):
+        if not self.lora and (idle := self.lora_sizes_given):
             raise ValueError(f"{flag(min(idle))} has no effect without --lora")
         return self

@@ -55,8 +55,10 @@ def test_a_config_says_which_settings_were_objects_and_spares_the_users_own(mode
     run = oc.train("sft", model=model_folder, data=COMPLETIONS, output=tmp_path / "a")
     assert "must be given again: data." in (run.output / "config.yaml").read_text()
     (tmp_path / "config.yaml").write_text("objective: sft\n")
+    (tmp_path / "README.md").write_text("My notes")
     oc.train(config=tmp_path / "config.yaml", model=model_folder, data=COMPLETIONS, output=tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "objective: sft\n"
+    assert (tmp_path / "README.md").read_text() == "My notes"
 
 
 COMMON = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
@@ -146,7 +148,8 @@ def test_what_each_key_of_trl_becomes(tmp_path, monkeypatch):
     expected |= {"learning_rate": 1e-6, "gradient_checkpointing": "off", "lora": False, "seed": 42}
     assert dict(settings).items() >= expected.items()
     assert settings.optimizer_option["betas"] == (0.9, 0.95)
-    assert "no effect here: lora_r, optim, save_steps." in notes
+    assert "can change what is learnt, but not here: optim." in notes
+    assert "no effect here: lora_r, save_steps." in notes
 
 
 def test_a_config_for_trl_that_is_in_doubt_is_refused(tmp_path):
@@ -154,4 +157,19 @@ def test_a_config_for_trl_that_is_in_doubt_is_refused(tmp_path):
         translated(tmp_path, beta=0.1)
     with pytest.raises(oc.UsageError, match="'max_steps' must be a number"):
         translated(tmp_path, "sft", max_steps="many")
-    assert "no effect here: loss_type." in translated(tmp_path, "dpo-hinge", loss_type="ipo")[2]
+    for name, keys, message in [
+        ("sft", {"loss_type": "dft"}, "has no 'loss_type' dft"),
+        ("dpo", {"lora": True}, "beside this project's lora"),
+        ("dpo", {"loss_weights": ["x"]}, "'loss_weights' must be a number"),
+        ("rloo", {}, "but not for rloo"),
+    ]:
+        with pytest.raises(oc.UsageError, match=message):
+            translated(tmp_path, name, **keys)
+    keys = {"shuffle_dataset": False, "lr_scheduler_type": "constant", "warmup_steps": 3}
+    _, settings, notes = translated(tmp_path, "sft", max_length=None, **keys)
+    assert (settings.shuffle, settings.warmup_steps, "'max_length' is null" in notes) == (
+        True,
+        0,
+        True,
+    )
+    assert "but not here: loss_type." in translated(tmp_path, "dpo-hinge", loss_type="ipo")[2]

@@ -107,6 +107,9 @@ def test_your_own_optimizer_and_schedule_equal_a_plain_loop_also_on_resume(
         ({"optimizer": torch.optim.SGD([torch.ones(1)])}, "built already"),
         ({"schedule": "cosin"}, "Did you mean 'cosine'"),
         ({"schedule": "reduce_lr_on_plateau"}, "depends on the step alone"),
+        ({"schedule": halving, "warmup_steps": 1}, "needs a parameter `warmup_steps`"),
+        ({"schedule": "constant_with_warmup", "schedule_option": {"min_lr": 1}}, "min_lr"),
+        ({"callback": "keep-best:min_delta=abc"}, "must be a number"),
         ({"merge": True}, "no effect without --lora"),
         ({"tracker": "tensorbord"}, "Did you mean 'tensorboard'"),
         ({"tracker": "aim"}, "pip install aim"),
@@ -118,6 +121,33 @@ def test_your_own_optimizer_and_schedule_equal_a_plain_loop_also_on_resume(
 )
 def test_bad_choices_are_refused_before_any_weights_load(options, message, train, monkeypatch):
     monkeypatch.delattr("objectives_core.models.loading.load")
+    with pytest.raises(oc.UsageError, match=message):
+        train(**options)
+
+
+def test_a_factory_is_recorded_as_it_was_built_and_must_use_its_parameters(train, tokenizer):
+    run = train(optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1), learning_rate=0.5)
+    chosen = json.loads((run.output / "run.json").read_text())["chosen"]
+    assert (chosen["optimizer"], chosen["learning_rate"], run.metrics[0]["learning_rate"]) == (
+        "SGD",
+        0.5,
+        0.5,
+    )
+    model = make_model()
+    options = {"model": model, "tokenizer": tokenizer, "lora": True, "folder": "other"}
+    with pytest.raises(oc.UsageError, match="none of the weights that are trained"):
+        train(optimizer=lambda _: torch.optim.SGD(model.parameters()), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"peft_config": {"init_lora_weights": "olora"}}, "would change the base weights"),
+        ({"peft_config": {"bias": "all"}}, "would change the base weights"),
+        ({"peft_config": {"target_modules": ["embed_tokens"]}, "merge": True}, "tied weights"),
+    ],
+)
+def test_an_adapter_that_would_spoil_the_base_is_refused(options, message, train):
     with pytest.raises(oc.UsageError, match=message):
         train(**options)
 

@@ -120,6 +120,24 @@ def test_compare_checks_every_run_before_the_first(more, message, flags, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+def test_compare_sweeps_rates_keeps_its_table_and_compares_only_like_rewards(flags, tmp_path):
+    rows = json.loads(run("compare", "simpo", *flags, "--learning-rate", "0,0.01", "--json").stdout)
+    assert [row["run"] for row in rows] == ["simpo rate=0", "simpo rate=0.01"]
+    assert rows[0]["accuracy"] == 0.5 != rows[1]["accuracy"]
+    assert "already holds a comparison" in run("compare", "cpo", *flags).stderr
+    online = ["--reward", "length_penalty", "--set", "max_new_tokens=1,2", "--steps", 1, "--json"]
+    result = run("compare", "rloo", *flags, *online, "--output", tmp_path / "online")
+    assert "reward" not in json.loads(result.stdout)[0]
+    assert "The table has no reward" in result.stderr
+
+
+def test_a_config_for_trl_means_the_same_in_any_order_of_names(flags, tmp_path):
+    (tmp_path / "a.yaml").write_text("beta: 0.5\nmax_steps: 1\n")
+    assert run("compare", "sft", "dpo", *flags, "--config", tmp_path / "a.yaml").exit_code == 0
+    record = json.loads((tmp_path / "out" / "dpo-sigmoid" / "run.json").read_text())
+    assert record["objective"]["hyperparameters"]["beta"] == 0.5
+
+
 def test_a_report_shows_runs_of_any_age_and_keeps_text_as_text(model_folder, tmp_path):
     evil = "<script>alert(1)</script><img src=x>"
     options = {"reward": "length_penalty", "set": {"max_new_tokens": 2}, "steps": 2}

@@ -147,6 +147,38 @@ def test_its_checkpoints_callbacks_and_logs_work(tmp_path):
     assert "kl" in trainer.state.log_history[0]
 
 
+def test_the_best_model_comes_back_with_the_objectives_own_weights(tmp_path):
+    each_step = {
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    }
+    best = {
+        "metric_for_best_model": "loss",
+        "greater_is_better": False,
+        "load_best_model_at_end": True,
+    }
+    trainer = trainer_for(Critic, tmp_path, **each_step, **best)
+    trainer.train()
+    assert not trainer.state.best_model_checkpoint.endswith("-4")
+    assert_close(trainer.evaluate()["eval_loss"], trainer.state.best_metric)
+
+
+def test_it_saves_what_loads_and_leaves_the_model_as_it_was(tmp_path, model_folder, capsys):
+    args = TrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, bf16=True, data_seed=3, report_to=[]
+    )
+    sets = {"train_dataset": PAIRS, "eval_dataset": {"a": PAIRS[:2], "b": PAIRS[2:]}}
+    trainer = oc.ObjectiveTrainer("reward", model_folder, args, lora=True, **sets)
+    assert "no effect here: data_seed" in capsys.readouterr().err
+    trainer.train()
+    assert "forward" not in vars(trainer.model)
+    trainer.save_model(str(tmp_path / "saved"))
+    found = oc.evaluate("reward", model=tmp_path / "saved", data=PAIRS[2:], precision="bf16")
+    assert_close(trainer.evaluate()["eval_b_loss"], found["loss"], 1e-3)
+
+
 def test_online_objectives_are_refused(tmp_path):
     with pytest.raises(oc.UsageError, match="native loop only"):
         trainer_for("grpo", tmp_path)

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 from objectives_core.contract.hooks import hookimpl
+from objectives_core.settings import TrainSettings
 
 
 def native(objective: Any, **options: Any) -> Any:
     """This project's own loop."""
-    from objectives_core.training import api  # Listing the plugins should not wait for it.
+    from objectives_core.training.job import Job  # Listing the plugins should not wait for it.
 
-    return api.native(objective, **options)
+    return Job(objective, TrainSettings.of(**options)).run()
 
 
 def transformers(objective: Any, **options: Any) -> Any:
     """The loop of transformers' Trainer, for offline objectives."""
     from objectives_core.backends.trainer_loop import TrainerLoop
-    from objectives_core.settings import TrainSettings
     from objectives_core.training.job import Job
 
     return Job(objective, TrainSettings.of(**options)).run(TrainerLoop)

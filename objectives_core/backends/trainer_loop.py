@@ -10,11 +10,12 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from objectives_core.backends.trainer import EngineTrainer, check_offline
+from objectives_core.backends.engine_trainer import EngineTrainer, check_offline
 from objectives_core.errors import TrainingError, UsageError
 from objectives_core.settings import TrainSettings
 from objectives_core.training.inputs import Inputs
 from objectives_core.training.loop import Loop
+from objectives_core.training.seeding import others_seeded, seeded
 
 
 class TrainerLoop(Loop):
@@ -28,7 +29,9 @@ class TrainerLoop(Loop):
         self.keep()
         if self.step >= steps:
             return
-        with tempfile.TemporaryDirectory() as unused:
+        seed, device = self.settings.seed, self.engine.device
+        # Trainer seeds the global generators, and would leave them so.
+        with tempfile.TemporaryDirectory() as unused, seeded(seed, device), others_seeded(seed):
             arguments = TrainingArguments(
                 output_dir=unused,
                 max_steps=steps - self.step,
@@ -57,7 +60,7 @@ class TrainerLoop(Loop):
 
     def _micro_batches(self) -> int:
         """Trainer takes one count for all steps, so the first batches stand for the rest."""
-        draws = islice(self.data.draws(self.settings.batch_size, self.settings.seed), 8)
+        draws = islice(self.data.draws(self.settings.batch_size, self.settings.order_seed), 8)
         batches = (self.data.table.batch(places, self.engine.device) for _, places in draws)
         counts = (sum(map(len, self.engine.split_among_ranks(batch))) for batch in batches)
         return math.ceil(max(counts) / self.engine.ranks.count)

@@ -32,6 +32,15 @@ def with_adapter(module: Any, given: Any, needs: Needs) -> Any:
         own = get_peft_config(_lora(module, needs, given)) if isinstance(given, dict) else given
         config = copy.deepcopy(own)
         check_adapter(config, "The peft config")
+        start = getattr(config, "init_lora_weights", True)
+        if (
+            start not in (True, False, "gaussian", "orthogonal")
+            or getattr(config, "bias", "none") != "none"
+        ):
+            raise ValueError(
+                "its `init_lora_weights` or `bias` would change the base weights, which the "
+                "reference shares. Leave both at their defaults"
+            )
         config.task_type = (
             "SEQ_CLS" if needs.score_head else None if needs.model_class else "CAUSAL_LM"
         )

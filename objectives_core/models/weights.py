@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -43,11 +44,17 @@ def without_adapter(module: Any) -> Any:
     return frozen_view(module).unload()
 
 
+def check_mergeable(module: Any, advice: str) -> None:
+    """Merging into a weight that two layers share would change the other layer too."""
+    every = Counter(p.data_ptr() for _, p in module.named_parameters(remove_duplicate=False))
+    adapted = (part.base_layer for part in module.modules() if hasattr(part, "base_layer"))
+    if any(every[layer.weight.data_ptr()] > 1 for layer in adapted if hasattr(layer, "weight")):
+        raise UsageError(f"This adapter sits on tied weights and cannot be merged. {advice}")
+
+
 def merged(module: Any) -> Any:
     """An adapter folded into its base, ready for full tuning."""
-    adapted = [part.base_layer for part in module.modules() if hasattr(part, "lora_A")]
-    if len({layer.weight.data_ptr() for layer in adapted}) < len(adapted):
-        raise UsageError("This adapter sits on tied weights and cannot be merged. Pass --lora.")
+    check_mergeable(module, "Pass --lora.")
     return module.merge_and_unload().requires_grad_(True)
 
 

@@ -11,6 +11,7 @@ from objectives_core.hub import could_be_hub_name
 from objectives_core.reports.runs import Logged
 from objectives_core.reports.tables import shown
 
+CARD_SIGN = "<!-- Written by objectives-core, which may write it again. -->"
 _HEADLINES = ("loss", "reward")
 
 
@@ -46,14 +47,14 @@ def model_card(run: Logged, *, adapter: bool) -> str:
     return "\n".join(
         [
             f"---\n{yaml.safe_dump(front)}---\n",
-            f"# {run.name}\n",
+            f"{CARD_SIGN}\n\n# {run.name}\n",
             f"{kind} `{settings['model']}`, trained with the objective `{objective}` on "
             f"{run.record['rows']['trained_on']} rows of `{_without_folders(data)}` by "
             f"objectives-core {run.record['objectives_core']}.\n",
             " ".join(summary(run)) + "\n",
             "| Setting or result | Value |\n|---|---|",
             *(f"| {name} | {shown(value)} |" for name, value in values.items()),
-            "\n`config.yaml` repeats the run, and `metrics.jsonl` has every step. The licences of "
+            "\n`config.yaml` has the settings, and `metrics.jsonl` has every step. The licences of "
             "the base model and the data apply.\n",
         ]
     )

@@ -13,7 +13,7 @@ from objectives_core.training.batches import Split
 from objectives_core.training.config_file import configured
 from objectives_core.training.display import Display
 from objectives_core.training.inputs import Inputs
-from objectives_core.training.job import Job, Run, surroundings
+from objectives_core.training.job import Run, surroundings
 from objectives_core.training.measures import Measuring, evaluated
 from objectives_core.training.result import load_objectives_own
 from objectives_core.training.start_line import start_line
@@ -37,16 +37,9 @@ def train(
     """
     typed = _without_none(model=model, data=data, output=output) | options
     objective, values = configured(objective, typed, TrainSettings, Display().warn)
-    backend = TrainSettings.of(**values).backend
-    # The default needs no lookup, so it works where no entry point is installed.
-    chosen = native if backend == "native" else registry.find(backend, "backend").value
-    run: Run = chosen(objective, **values)
+    backend = registry.find(TrainSettings.of(**values).backend, "backend").value
+    run: Run = backend(objective, **values)
     return run
-
-
-def native(objective: Chosen, **options: Any) -> Run:
-    """This project's own loop."""
-    return Job(objective, TrainSettings.of(**options)).run()
 
 
 def evaluate(

@@ -191,7 +191,7 @@ def _trainable(
         start = weights.frozen_view(base) if keep_start else None
         with seeded(settings.seed, device):
             return adapters.with_adapter(base, _adapter_options(settings), source.needs), start
-    if {"lora_r", "lora_alpha"} & settings.model_fields_set or settings.peft_config:
+    if settings.lora_sizes_given or settings.peft_config:
         raise UsageError(f"{source.label} has an adapter, whose rank and alpha stay as they are.")
     policy = load(False)
     if source.adapter_base is not None and source.has_adapter and not settings.lora:
@@ -205,7 +205,7 @@ def _trainable(
 def _adapter_options(settings: TrainSettings) -> Any:
     """LoRA's options, or a whole peft config."""
     given, sizes = settings.peft_config, {"r": settings.lora_r, "lora_alpha": settings.lora_alpha}
-    typed = {"lora_r", "lora_alpha"} & settings.model_fields_set
+    typed = settings.lora_sizes_given
     if isinstance(given, str):
         given = adapters.read_options(given)
     if isinstance(given, dict | None):

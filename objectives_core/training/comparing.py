@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from objectives_core import registry
-from objectives_core.contract.objective import POLICY, REWARDS, Objective, roles
+from objectives_core.contract.objective import POLICY, REWARDS, SERVICES, Objective, roles
 from objectives_core.contract.schema import data_fields
 from objectives_core.contract.sums import term_labels
 from objectives_core.data.table import TokenTable
 from objectives_core.errors import UsageError
 from objectives_core.reports.page import write_page
 from objectives_core.reports.runs import COMPARISON, Logged
-from objectives_core.settings import TrainSettings
+from objectives_core.settings import ModelSettings, TrainSettings, flag
 from objectives_core.training.config_file import configured
 from objectives_core.training.display import Display
 from objectives_core.training.folder import RunFolder
@@ -25,6 +25,7 @@ from objectives_core.training.job import Among, Job, surroundings
 from objectives_core.training.yardsticks import OnPairs, columns_for, measure, yardstick_for
 
 _DEFAULT_SPLIT = 0.1
+_SAMPLING = ("temperature", "max_new_tokens")
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,27 @@ class _Candidate:
 
 def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
     """One row of measures for each run. The runs and the report go to `output`."""
-    _, values = configured(names[0], options, TrainSettings, Display().warn)
+    names, values = _configured_alike(names, options)
+    rates = values.get("learning_rate")
+    rates = (
+        rates.split(",")
+        if isinstance(rates, str)
+        else rates
+        if isinstance(rates, list)
+        else [rates]
+    )
+    values["learning_rate"] = rates[0]
     if not values.keys() & {"eval_data", "eval_split"}:
         values["eval_split"] = _DEFAULT_SPLIT
     settings = TrainSettings.of(**values)
     if settings.dry_run or settings.stream or settings.backend != "native":
         raise UsageError("compare takes no --dry-run, --stream or --backend.")
     _, ranks, display = surroundings(settings)
+    output = Path(settings.output).expanduser()
+    if (output / COMPARISON).exists() and not settings.resume:
+        raise UsageError(f"--output {output} already holds a comparison. Choose another folder.")
     yardstick, measured = yardstick_for(values)
-    candidates = list(_candidates(names, values, settings, yardstick))
+    candidates = list(_candidates(names, values, settings, rates, yardstick))
     for each in candidates:
         RunFolder(each.settings.output, ranks).opened(resume=settings.resume).close()
 
@@ -53,18 +66,23 @@ def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
     indices = sorted(set.intersection(*(set(table.indices.tolist()) for table in tables)))
     if left_out := max(map(len, tables)) - len(indices):
         display.warn(f"{left_out} rows are left out, as not all of these objectives can use them.")
+    sampling = {
+        tuple(getattr(each.objective, key, None) for key in _SAMPLING) for each in candidates
+    }
+    if len(sampling) > 1 and settings.reward:
+        display.warn(f"The table has no reward, as the runs differ in {' or '.join(_SAMPLING)}.")
     among, results, runs = Among(indices, {}), [], []
     for each in candidates:
         display.say(f"\n{each.label}")
         folder = Job(each.objective, each.settings, among).run().output
         runs.append(run := Logged.read(folder, each.label))
         found = measure(yardstick, folder, values, run, among) if yardstick else {}
-        found |= {key: value for key, value in run.held_out().items() if key == "reward"}
+        if len(sampling) == 1 and "reward" in run.held_out():
+            found["reward"] = run.held_out()["reward"]
         seconds = sum(line["seconds"] for line in run.metrics)
         results.append({"run": each.label, **found, "steps": len(run.metrics), "seconds": seconds})
 
     def write() -> None:
-        output = Path(candidates[0].settings.output).expanduser().parent
         (output / COMPARISON).write_text(json.dumps(results, indent=2) + "\n")
         write_page(output / "report.html", runs, results)
         display.say(f"\nWrote {output / 'report.html'}.")
@@ -73,14 +91,36 @@ def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
     return results
 
 
+def _configured_alike(
+    names: Sequence[str], options: dict[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """Another trainer's config may translate in its own way for each objective."""
+    found = [configured(name, options, TrainSettings, Display().warn) for name in names]
+    first, changes = found[0][1], dict[str, Any]()
+    for _, values in found:
+        changes |= ModelSettings.of(model=None, set=values.get("set", {})).set
+        if differing := [
+            k for k in sorted({*first, *values} - {"set"}) if first.get(k) != values.get(k)
+        ]:
+            raise UsageError(
+                f"The config gives these objectives different {flag(differing[0])}. Pass it."
+            )
+    return [name for name, _ in found], first | {"set": changes}
+
+
 def _candidates(
-    names: Sequence[str], values: dict[str, Any], base: TrainSettings, yardstick: Objective | None
+    names: Sequence[str],
+    values: dict[str, Any],
+    base: TrainSettings,
+    rates: list[Any],
+    yardstick: Objective | None,
 ) -> Iterator[_Candidate]:
     variants = [variant for name in names for variant in _variants(name, base.set)]
     if unused := base.set.keys() - {key for _, _, changes in variants for key in changes}:
         raise UsageError(f"None of these objectives has the hyperparameter '{min(unused)}'.")
-    labels = term_labels([label for label, _, _ in variants])
-    for label, (_, name, changes) in zip(labels, variants, strict=True):
+    runs = list(product(variants, rates))
+    labels = term_labels([v[0] + (f" rate={rate}" if len(rates) > 1 else "") for v, rate in runs])
+    for label, ((_, name, changes), rate) in zip(labels, runs, strict=True):
         alone = len(registry.parse(name)) == 1
         objective = registry.get(
             name, **{k.rpartition(".")[2] if alone else k: v for k, v in changes.items()}
@@ -92,8 +132,10 @@ def _candidates(
                 f.name: base.column.get(str(f.in_sums), str(f.in_sums)) for f in stand_ins
             } | columns
         idle = {"reference", "teacher"} - asked | (set() if REWARDS in asked else {"reward"})
+        idle |= set() if asked - {POLICY, *SERVICES} else {"frozen_precision"}
         output = Path(base.output, re.sub(r"[^\w.=-]+", "_", label).strip("._"))
         own = {key: value for key, value in values.items() if key not in idle}
+        own |= {"learning_rate": rate, "role": {k: v for k, v in base.role.items() if k in asked}}
         settings = TrainSettings.of(**own | {"set": {}, "column": columns, "output": output})
         inputs = Inputs.find(objective, settings, Display(silent=True))
         if inputs.models[POLICY].needs.score_head:

@@ -151,10 +151,16 @@ def repeating(record: dict[str, Any]) -> str:
         "layout": record["chosen"]["fastest_layout"],
         **{name: record["chosen"][name] for name in ("precision", "token_budget", "max_length")},
     }
+    if record.get("lengthened"):
+        values |= {"warmup_steps": record["chosen"]["warmup_steps"], "warmup_share": None}
     defaults = {name: field.default for name, field in TrainSettings.model_fields.items()}
     wanted = [_OBJECTIVE, *(name for name in defaults if name not in ("output", "resume", "quiet"))]
     kept = {name: values[name] for name in wanted if values[name] != defaults.get(name)}
     head = FIRST_LINE + "\n"
+    if record.get("lengthened"):
+        head += "# The run's length was changed on resume, so its early rates were not these.\n"
+    if record.get("narrowed"):
+        head += "# In a comparison, the run had only the rows that all its objectives could use.\n"
     if objects := [key for key, value in kept.items() if re.search(r"(^|')<\w+>('|$)", str(value))]:
         head += f"# These were objects in Python, and must be given again: {', '.join(objects)}.\n"
     return head + str(yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))

@@ -21,7 +21,7 @@ _BATCHES_TO_COUNT = 200
 def estimate(loop: Loop, steps: int) -> list[str]:
     engine, settings, table = loop.engine, loop.settings, loop.data.table
     passes = steps_per_batch(engine.objective)
-    draws = loop.data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
+    draws = loop.data.draws(settings.batch_size, settings.order_seed)
     counted = islice(draws, min(-(-steps // passes), _BATCHES_TO_COUNT))
     batches = [table.batch(places, engine.device) for _, places in counted]
     sizes = [_tokens(engine, batch) for batch in batches]

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from objectives_core.errors import TrainingError, UsageError, one_line
 from objectives_core.models.ranks import Ranks
 from objectives_core.reports.runs import Logged
-from objectives_core.reports.summary import model_card
+from objectives_core.reports.summary import CARD_SIGN, model_card
 from objectives_core.training.checkpoints import flush_to_disk
 from objectives_core.training.config_file import FIRST_LINE, repeating
 
@@ -61,7 +61,8 @@ class RunFolder(ExitStack):
         def write() -> None:
             with self.writing():
                 card = model_card(self.logged(), adapter=adapter)
-                (self.path / "README.md").write_text(card, encoding="utf-8")
+                if _is_free(self.path / "README.md", CARD_SIGN):
+                    (self.path / "README.md").write_text(card, encoding="utf-8")
             self._write_record(self.record | {"finished": True})
 
         self._ranks.on_main(write)
@@ -81,7 +82,7 @@ class RunFolder(ExitStack):
                 _METRICS,
                 _COMPLETIONS,
                 _RECORD,
-                *[_CONFIG] * _is_ours(self.path / _CONFIG),
+                *[_CONFIG] * _is_free(self.path / _CONFIG, FIRST_LINE),
             ):
                 (self.path / name).unlink(missing_ok=True)
 
@@ -175,7 +176,7 @@ class RunFolder(ExitStack):
                     raise UsageError(f"{path} has lost lines since the checkpoint. Restore it.")
             self._write_record(record)
             (self.path / _METRICS).touch()
-            if not (self.path / _CONFIG).exists() or _is_ours(self.path / _CONFIG):
+            if _is_free(self.path / _CONFIG, FIRST_LINE):
                 (self.path / _CONFIG).write_text(repeating(record), encoding="utf-8")
             for path in filter(Path.exists, (self.path / _METRICS, self.path / _COMPLETIONS)):
                 os.truncate(path, log_sizes.get(path.name, 0))
@@ -192,9 +193,9 @@ class RunFolder(ExitStack):
             draft.replace(self.path / inner / _RECORD)
 
 
-def _is_ours(config: Path) -> bool:
-    """The user's own config may be there, under the same name."""
-    return config.is_file() and config.read_bytes().startswith(FIRST_LINE.encode())
+def _is_free(path: Path, sign: str) -> bool:
+    """The user may have a file of their own there, under the same name."""
+    return not path.exists() or (path.is_file() and sign.encode() in path.read_bytes())
 
 
 def recorded(model: str) -> dict[str, Any]:

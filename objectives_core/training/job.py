@@ -10,11 +10,10 @@ import torch
 
 from objectives_core.contract.callback import Callback
 from objectives_core.contract.objective import POLICY, steps_per_batch
-from objectives_core.models import loading, sources
+from objectives_core.models import loading, sources, weights
 from objectives_core.models.hardware import choose_device, reusing_freed_memory
 from objectives_core.models.ranks import Ranks
 from objectives_core.models.remembering import Remembered
-from objectives_core.reports.runs import Logged
 from objectives_core.reports.summary import summary
 from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training import dry_run, resuming
@@ -28,6 +27,7 @@ from objectives_core.training.inputs import Inputs
 from objectives_core.training.loop import Loop, planned_steps
 from objectives_core.training.measures import Measuring
 from objectives_core.training.optimizer import Optimizer
+from objectives_core.training.optimizer_choice import check_covers
 from objectives_core.training.record import how_it_runs, record_of, schedule_of
 from objectives_core.training.result import check_saveable
 from objectives_core.training.start_line import start_line
@@ -109,18 +109,22 @@ class Job:
         record["chosen"] |= how_it_runs(engine) | schedule_of(settings, steps, policy)
         record["chosen"]["fastest_layout"] = settings.layout
         optimizer = Optimizer(engine.trained(), settings, record["chosen"], ranks)
+        changed = earlier and earlier["chosen"]["steps"] != steps
+        record["lengthened"] = bool(changed or earlier.get("lengthened"))
+        record["narrowed"] = bool(self._among and len(self._among.indices) < len(rows.table))
+        check_covers(optimizer.inner, engine.trained(), display.warn)
+        record["chosen"] |= optimizer.as_built
+        if settings.merge:
+            weights.check_mergeable(policy, "Leave out --merge.")
         if earlier:
             resuming.check_same_run(earlier, record, display.warn)
-        order = settings.seed if settings.shuffle else None
-        display.say(start_line(engine, rows, settings.batch_size, order, steps))
+        display.say(start_line(engine, rows, settings.batch_size, settings.order_seed, steps))
         loop = loop_class(engine, optimizer, rows, settings)
         if settings.dry_run:
             with reusing_freed_memory(self.device):
                 display.result("\n".join(dry_run.estimate(loop, steps)))
             return Run(folder.path, policy, inputs.tokenizer, [])
 
-        for each in (each for each in callbacks if isinstance(each, Trackers)):
-            each.settings = Logged("", record, [], []).settings()
         with Callbacks(callbacks) as opened:
             supervisor = Supervisor(loop, held_out, measuring, folder, checkpoints, opened, display)
             if checkpoint:
@@ -142,7 +146,7 @@ class Job:
 
     def _callbacks(self, folder: RunFolder) -> list[Callback]:
         names = self.settings.tracker
-        trackers = [Trackers(names, folder.path, self.device)] if names else []
+        trackers = [Trackers(names, folder, self.device)] if names else []
         return [*trackers, *find_callbacks(self.settings.callback)]
 
     def _resumed(

@@ -58,7 +58,7 @@ class Loop:
     def run(self, steps: int, after_step: Callable[[dict[str, float]], bool]) -> None:
         """`after_step` gets each step's metrics, and says whether to stop early."""
         settings, passes = self.settings, steps_per_batch(self.engine.objective)
-        draws = self.data.draws(settings.batch_size, settings.seed if settings.shuffle else None)
+        draws = self.data.draws(settings.batch_size, settings.order_seed)
         self.keep()
         for epoch, places in islice(draws, self.step // passes, None):
             batch = self.data.table.batch(places, self.engine.device)

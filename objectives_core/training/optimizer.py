@@ -25,6 +25,11 @@ class Optimizer:
         """`chosen` has the run's `steps`, `warmup_steps` and peak `learning_rate`."""
         self._parameters, self._most, self._ranks = parameters, settings.max_grad_norm, ranks
         self.inner = build_optimizer(list(parameters.values()), settings, chosen["learning_rate"])
+        self.as_built = {
+            "optimizer": type(self.inner).__name__,
+            "learning_rate": float(self.inner.param_groups[0]["lr"]),
+        }
+        """A factory may have chosen for itself."""
         self._schedule = Schedule(self.inner, settings, chosen["steps"], chosen["warmup_steps"])
         self.clear_gradients()
 

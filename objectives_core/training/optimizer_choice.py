@@ -1,6 +1,7 @@
 """The optimizer that the user named, or gave a factory for."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,31 +32,42 @@ def build_optimizer(
     factory = _BY_NAME[factory.lower()] if named else factory
     if factory is torch.optim.AdamW and "foreach" not in options:
         options.setdefault("fused", True)
-    if _wants_the_rate(factory, settings):
-        options["lr"] = rate
-    # A factory's own decay stands, unless the run names one.
-    decays = named or "weight_decay" in settings.model_fields_set
-    try:
-        built = factory(
-            _groups(parameters, settings.weight_decay) if decays else parameters, **options
-        )
-    except Exception as error:
-        raise UsageError(f"The optimizer cannot be built: {described_error(error)}.") from error
-    if not isinstance(built, torch.optim.Optimizer):
-        raise UsageError("`optimizer` takes the parameters, and must return a torch optimizer.")
-    return built
-
-
-def _wants_the_rate(factory: Any, settings: TrainSettings) -> bool:
     if not callable(factory):
         raise UsageError(
             "--optimizer takes a name, or a factory such as `lambda parameters: SGD(parameters, "
             "lr=0.1)`. An optimizer that is built already cannot know an adapter's parameters."
         )
-    rate = inspect.signature(factory).parameters.get("lr")
-    if settings.learning_rate is not None or isinstance(factory, type):
-        return True
-    return rate is not None and rate.default is rate.empty
+    own_rate = inspect.signature(factory).parameters.get("lr")
+    if isinstance(factory, type) or (own_rate and own_rate.default is own_rate.empty):
+        options["lr"] = rate
+    try:
+        built = factory(
+            _groups(parameters, settings.weight_decay) if named else parameters, **options
+        )
+    except Exception as error:
+        raise UsageError(f"The optimizer cannot be built: {described_error(error)}.") from error
+    if not isinstance(built, torch.optim.Optimizer):
+        raise UsageError("`optimizer` takes the parameters, and must return a torch optimizer.")
+    # A factory's own rate and decay stand, unless the run names one.
+    for group in [] if named else built.param_groups:
+        group |= {} if settings.learning_rate is None else {"lr": rate}
+        if "weight_decay" in settings.model_fields_set:
+            group["weight_decay"] = settings.weight_decay
+    return built
+
+
+def check_covers(
+    optimizer: Any, trained: Mapping[str, nn.Parameter], warn: Callable[[str], None]
+) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    left_out = [name for name, parameter in trained.items() if id(parameter) not in held]
+    if len(left_out) == len(trained):
+        raise UsageError(
+            "The optimizer holds none of the weights that are trained. A factory must use the "
+            "parameters that it is given, which with --lora are the new adapter's."
+        )
+    if left_out:
+        warn(f"The optimizer leaves out {len(left_out)} trained tensors, such as {left_out[0]}.")
 
 
 def _groups(parameters: list[nn.Parameter], decay: float) -> list[dict[str, Any]]:

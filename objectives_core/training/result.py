@@ -64,6 +64,7 @@ def save_objectives_own(engine: Engine, folder: Path) -> None:
 
 
 def load_objectives_own(engine: Engine, folder: Path) -> None:
+    engine.state.clear()
     engine.state.update(load_state(folder, engine.device))
     if engine.parameters is not None:
         try:

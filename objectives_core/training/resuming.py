@@ -16,7 +16,7 @@ _FIXED = (
     *("optimizer", "optimizer_option", "schedule", "schedule_option", "weight_decay"),
     *("max_grad_norm", "peft_config", "frozen_precision"),
 )
-_FIXED_CHOICES = ("learning_rate", "warmup_steps", "max_length")
+_FIXED_CHOICES = ("optimizer", "learning_rate", "warmup_steps", "max_length")
 
 
 def with_recorded_choices(

@@ -54,6 +54,7 @@ def _scheduler(
     optimizer: torch.optim.Optimizer, settings: TrainSettings, steps: int, warmup: int
 ) -> LRScheduler:
     from transformers import SchedulerType, get_scheduler
+    from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION
 
     factory: Any = settings.schedule
     names = [*_OWN, *(kind.value for kind in SchedulerType)]
@@ -61,9 +62,14 @@ def _scheduler(
         raise UsageError(f"--schedule {factory} is unknown. {suggest(factory, set(names))}")
     try:
         if isinstance(factory, str):
+            # For some names, `get_scheduler` drops the options unseen.
+            function = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(factory)]
+            inspect.signature(function).bind_partial(**settings.schedule_option)
             built = get_scheduler(factory, optimizer, warmup, steps, settings.schedule_option)
         else:
             accepted = inspect.signature(factory).parameters
+            if (settings.warmup_steps or settings.warmup_share) and "warmup_steps" not in accepted:
+                raise TypeError("for a warm-up, the function needs a parameter `warmup_steps`")
             known = {"steps": steps, "warmup_steps": warmup}
             built = factory(
                 optimizer,

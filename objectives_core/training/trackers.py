@@ -1,24 +1,23 @@
 """Send each step's metrics to accelerate's trackers."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from objectives_core.contract.callback import Callback, Step
 from objectives_core.errors import UsageError, suggest
+from objectives_core.training.folder import RunFolder
 
 
 class Trackers(Callback):
     """They start with the first step, so a run that fails to start leaves nothing in them."""
 
-    def __init__(self, names: Sequence[Any], folder: Path, device: torch.device) -> None:
+    def __init__(self, names: Sequence[Any], folder: RunFolder, device: torch.device) -> None:
         from accelerate import tracking
 
         self._folder, self._device, self._classes = folder, device, tracking.LOGGER_TYPE_TO_CLASS
         self._given, self._started = names, list[Any]()
-        self.settings: dict[str, Any] = {}
         installed = set(map(str, tracking.get_available_trackers()))
         for name in names:
             if isinstance(name, tracking.GeneralTracker):
@@ -50,7 +49,10 @@ class Trackers(Callback):
 
         PartialState(cpu=self._device.type == "cpu")  # Its trackers ask it which process logs.
         plain = bool | int | float | str
-        settings = {k: v if isinstance(v, plain) else str(v) for k, v in self.settings.items()}
+        settings = {
+            k: v if isinstance(v, plain) else str(v)
+            for k, v in self._folder.logged().settings().items()
+        }
         for name in self._given:
             tracker = self._new(name) if isinstance(name, str) else name
             tracker.start()
@@ -58,5 +60,5 @@ class Trackers(Callback):
             tracker.store_init_configuration(dict(settings))
 
     def _new(self, name: str) -> Any:
-        cls, folder = self._classes[name], self._folder.resolve()
+        cls, folder = self._classes[name], self._folder.path.resolve()
         return cls(name, str(folder)) if cls.requires_logging_directory else cls(folder.name)

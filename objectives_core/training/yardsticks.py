@@ -30,8 +30,8 @@ class OnPairs(Objective):
         fields = batch.chosen, batch.rejected
         before, after = reference.logprobs(*fields), policy.logprobs(*fields)
         chosen, rejected = ((new - old).sum(-1) for new, old in zip(after, before, strict=True))
-        # A tie counts half, so that a model which has not moved gets 0.5.
-        accuracy = ((chosen - rejected).sign() + 1) / 2
+        # A tie, up to rounding, counts half, so that a model which has not moved gets 0.5.
+        accuracy = ((chosen - rejected).round(decimals=3).sign() + 1) / 2
         metrics = {"accuracy": accuracy, "drift_chosen": chosen, "drift_rejected": rejected}
         return Loss.per_row(torch.zeros_like(chosen), **metrics)
 
@@ -78,7 +78,7 @@ def measure(
 ) -> dict[str, float]:
     trained, chosen = TrainSettings.of(**values), run.record["chosen"]
     same = {name: chosen[name] for name in ("precision", "token_budget", "max_length")}
-    start = trained.reference or trained.model
+    start = trained.reference or trained.role.get("reference") or trained.model
     settings = _for_measuring(values, yardstick, model=folder, reference=start, quiet=True, **same)
     device, ranks, _ = surroundings(settings)
     display = Display(silent=True)

@@ -16,6 +16,8 @@ class Watching(Callback):
     ) -> None:
         if mode not in ("min", "max", None) or (mode is None and not metric.endswith("loss")):
             raise ValueError(f"say whether {metric} should fall or rise, with mode=min or mode=max")
+        if not isinstance(min_delta, int | float) or min_delta < 0:
+            raise ValueError("min_delta must be a number from 0")
         self.metric, self._sign, self._min_delta = metric, -1 if mode == "max" else 1, min_delta
 
     def since_best(self, step: Step) -> int | None:

@@ -11,10 +11,16 @@ T = TypeVar("T")
 class Keys:
     def __init__(self, config: dict[str, Any]) -> None:
         self.left = {key: value for key, value in config.items() if value is not None}
+        self.nulls = config.keys() - self.left.keys()
         self.notes: list[str] = []
 
     def take(self, key: str, default: Any = None) -> Any:
         return self.left.pop(key, default)
+
+    def text(self, key: str, default: str = "") -> str:
+        if isinstance(value := self.take(key, default), list | dict):
+            raise UsageError(f"'{key}' must be a single name, not {value!r}.")
+        return str(value)
 
     def number(self, key: str, default: T, kind: Callable[[Any], Any] = float) -> Any:
         if (value := self.take(key)) is None:
@@ -34,4 +40,7 @@ class Keys:
 
     def several(self, key: str) -> list[Any]:
         value = self.take(key, [])
-        return value.replace(",", " ").split() if isinstance(value, str) else list(value)
+        return value if isinstance(value, list) else str(value).replace(",", " ").split()
+
+    def numbers(self, key: str) -> list[float]:
+        return [Keys({key: each}).number(key, 0.0) for each in self.several(key)]

@@ -11,12 +11,28 @@ _SIGNS = {
     *("model_name_or_path", "dataset_name", "output_dir", "use_peft", "loss_type", "max_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
 }
+_ONLY_OURS = {
+    *("model", "data", "output", "set", "column", "steps", "epochs", "batch_size", "lora", "merge"),
+    *("eval_data", "eval_split", "reward", "reference", "teacher", "callback", "precision"),
+}
+_CHANGE_THE_RESULT = {
+    *(
+        "model_revision",
+        "load_in_4bit",
+        "load_in_8bit",
+        "optim",
+        "neftune_noise_alpha",
+        "loss_type",
+    ),
+    *("sync_ref_model", "top_p", "top_k", "min_p", "repetition_penalty", "entropy_coef"),
+    *("top_entropy_quantile", "steps_per_generation", "generation_batch_size", "truncation_mode"),
+    *("label_smoothing_factor", "eos_token", "lr_scheduler_kwargs", "resume_from_checkpoint"),
+}
 _RENAMED = {
     "model_name_or_path": "model",
     "output_dir": "output",
     "chat_template_path": "chat_template",
     "max_seq_length": "max_length",
-    "save_total_limit": "keep_checkpoints",
     **{
         key: key for key in ("max_length", "weight_decay", "max_grad_norm", "learning_rate", "seed")
     },
@@ -35,16 +51,33 @@ def trl(config: dict[str, Any], name: str | None) -> tuple[dict[str, Any], list[
     """Configs for TRL's sft, dpo, kto, reward and grpo."""
     if not config.keys() & _SIGNS:
         return None
+    if ours := sorted(config.keys() & _ONLY_OURS):
+        raise UsageError(
+            f"it has TRL's key '{min(config.keys() & _SIGNS)}' beside this project's "
+            f"{', '.join(ours)}. Keep to one kind; flags can add to either."
+        )
+    if "datasets" in config:
+        raise UsageError("a mixture of 'datasets' is not read. Name one, or a glob of files.")
     keys = Keys(config)
     trainer = trainer_of(keys, name)
     settings: dict[str, Any] = {"learning_rate": LEARNING_RATES[trainer], "seed": 42}
+    settings["output"] = "trainer_output"
     settings |= {ours: keys.take(key) for key, ours in _RENAMED.items() if key in keys.left}
     settings |= objective_of(keys, trainer, name)
-    per_prompt = int(settings["set"].get("num_generations", 8)) if trainer == "grpo" else 1
-    settings |= _length(keys, per_prompt) | _data(keys) | _optimizer(keys) | _adapter(keys)
+    per_prompt = Keys(settings["set"]).number("num_generations", 8, int) if trainer == "grpo" else 1
+    settings |= _length(keys, max(per_prompt, 1)) | _data(keys) | _optimizer(keys) | _adapter(keys)
     settings |= _hardware(keys) | _saving(keys)
-    if keys.left:
-        keys.notes.append(f"These keys have no effect here: {', '.join(sorted(keys.left))}.")
+    # Only for GRPO does this key decide the order; other trainers shuffle whatever it says.
+    if trainer == "grpo" and (shuffle := keys.flag("shuffle_dataset")) is not None:
+        settings["shuffle"] = shuffle
+    for key in sorted(keys.nulls & {"max_length", "max_completion_length"}):
+        keys.notes.append(f"'{key}' is null, but there is always a limit here: the default one.")
+    if grave := sorted(keys.left.keys() & _CHANGE_THE_RESULT):
+        keys.notes.append(
+            f"In TRL these can change what is learnt, but not here: {', '.join(grave)}."
+        )
+    if idle := sorted(keys.left.keys() - _CHANGE_THE_RESULT):
+        keys.notes.append(f"These keys have no effect here: {', '.join(idle)}.")
     return settings, keys.notes
 
 
@@ -58,6 +91,8 @@ def _length(keys: Keys, per_prompt: int) -> dict[str, Any]:
     steps = keys.number("max_steps", -1, int)
     length = {"steps": steps} if steps > 0 else {"epochs": keys.number("num_train_epochs", 3)}
     warmup = keys.number("warmup_steps", 0) or keys.number("warmup_ratio", 0)
+    if keys.left.get("lr_scheduler_type") == "constant":
+        warmup = 0  # As in transformers, where only `constant_with_warmup` has one.
     rise = {"warmup_share": warmup} if 0 < warmup < 1 else {"warmup_steps": int(warmup)}
     return {"batch_size": rows // per_prompt, **length, **rise}
 
@@ -66,35 +101,36 @@ def _data(keys: Keys) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if column := keys.take("dataset_text_field"):
         found["column"] = {} if column == "text" else {"text": column}
-    for key, ours in (("dataset_streaming", "stream"), ("shuffle_dataset", "shuffle")):
-        if (value := keys.flag(key)) is not None:
-            found[ours] = value
-    if (name := keys.take("dataset_name")) is None:
+    if keys.flag("dataset_streaming"):
+        found["stream"] = True
+    if not (name := keys.text("dataset_name")):
         return found
     strategy = str(keys.take("eval_strategy", "no")).lower()
     if os.path.isfile(name):
         if strategy != "no":
-            keys.notes.append("A file has no test split. To evaluate, pass --eval-data.")
+            keys.notes.append("A file has no test split. Pass --eval-data and --eval-every.")
         return found | {"data": name}
-    prefix = ":".join(filter(None, [name, keys.take("dataset_config")]))
+    prefix = ":".join(filter(None, [name, keys.text("dataset_config")]))
     found["data"] = f"{prefix}:{keys.take('dataset_train_split', 'train')}"
     if strategy != "no":
         found["eval_data"] = f"{prefix}:{keys.take('dataset_test_split', 'test')}"
-    return found | (_every(keys, "eval_steps", "eval_every") if strategy == "steps" else {})
+    interval = "eval_steps" if "eval_steps" in keys.left else "logging_steps"
+    return found | (_every(keys, interval, "eval_every") if strategy == "steps" else {})
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    if keys.left.get("optim") in _OPTIMIZERS:
+    if str(keys.left.get("optim")) in _OPTIMIZERS:
         found["optimizer"] = _OPTIMIZERS[keys.take("optim")]
     if found.get("optimizer", "adamw") == "adamw":
         betas = keys.number("adam_beta1", 0.9), keys.number("adam_beta2", 0.999)
         options = {"betas": betas, "eps": keys.number("adam_epsilon", 1e-8)}
         if options != {"betas": (0.9, 0.999), "eps": 1e-8}:
             found["optimizer_option"] = options
-    if schedule := keys.take("lr_scheduler_type"):
+    if schedule := keys.text("lr_scheduler_type"):
         found["schedule"] = "constant" if schedule == "constant_with_warmup" else schedule
-    if isinstance(keys.left.get("lr_scheduler_kwargs"), dict):
+    takes_options = found.get("schedule") not in (None, "linear", "cosine", "constant")
+    if takes_options and isinstance(keys.left.get("lr_scheduler_kwargs"), dict):
         found["schedule_option"] = keys.take("lr_scheduler_kwargs")
     return found
 
@@ -124,7 +160,11 @@ def _hardware(keys: Keys) -> dict[str, Any]:
 
 
 def _saving(keys: Keys) -> dict[str, Any]:
-    found: dict[str, Any] = {"tracker": [t for t in keys.several("report_to") if t != "none"]}
+    found: dict[str, Any] = {}
+    if "all" not in str(keys.left.get("report_to")):
+        found["tracker"] = [name for name in keys.several("report_to") if name != "none"]
+    if (most := keys.number("save_total_limit", None, int)) is not None:
+        found["keep_checkpoints"] = most if most > 0 else 10**6
     if keys.left.get("save_strategy", "steps") == "steps":
         keys.take("save_strategy")
         found |= _every(keys, "save_steps", "save_every")
