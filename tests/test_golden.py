@@ -1,7 +1,7 @@
 """Real models: TRL's own values, and a pretrained model against its own forward."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import objectives_core as oc
 import plain
-from objectives_core.training import assembly
+from objectives_core.training import api, assembly
 from support import SHARED, assert_matches, needs_shared, read, start
 from tiny import PAIRS
 
 pytestmark = pytest.mark.real_model
 GOLDEN = SHARED / "golden"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VERDICTS = {}
+VERDICTS, PASSES = {}, {}
 CASES = json.loads((GOLDEN / "cases.json").read_text()) if SHARED.is_dir() else []
 
 
@@ -36,7 +36,7 @@ def with_the_golden_head(name):
 
 @pytest.fixture
 def checked_once(monkeypatch):
-    """The self-check of a model takes longer than a case, and has its own tests."""
+    """The cases share each model's self-check and the reference's passes."""
     original = assembly.choose_plan
 
     def remembered(module, name, *rest, **more):
@@ -45,6 +45,7 @@ def checked_once(monkeypatch):
         return VERDICTS[key]
 
     monkeypatch.setattr(assembly, "choose_plan", remembered)
+    monkeypatch.setattr(api, "assemble", partial(api.assemble, remembered=PASSES))
 
 
 @needs_shared
