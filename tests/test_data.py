@@ -141,7 +141,7 @@ def test_a_bad_row_is_named(bad, message, tmp_path):
         ("a.json", b'[\n{"text": "ab"},\n{oops}]', "a.json, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "\xc3\xa9"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
         ("a.csv", "text\nжиджий\n".encode("cp1251"), "line 2: this is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "ab"}')[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "ab"}', mtime=0)[:-9], "cannot be read"),
         ("a.json", b'[{"text": "ab"}, {"text": "cd"}', "not valid JSON"),
         ("a.jsonl", b"", "has no rows"),
         ("a.csv", b"text\nab\nc,d\n", "line 3: 2 cells under a header of 1"),

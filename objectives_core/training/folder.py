@@ -78,12 +78,8 @@ class RunFolder(ExitStack):
     def abandon(self) -> None:
         """A run that made no step should not block the next try."""
         if self._ranks.is_main:
-            for name in (
-                _METRICS,
-                _COMPLETIONS,
-                _RECORD,
-                *[_CONFIG] * _is_free(self.path / _CONFIG, FIRST_LINE),
-            ):
+            config = [_CONFIG] if _is_free(self.path / _CONFIG, FIRST_LINE) else []
+            for name in (_METRICS, _COMPLETIONS, _RECORD, *config):
                 (self.path / name).unlink(missing_ok=True)
 
     def log(self, metrics: dict[str, float], completions: Sequence[dict[str, Any]]) -> None:

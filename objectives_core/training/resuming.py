@@ -14,7 +14,7 @@ _KEPT = ("precision", "layout", "token_budget")
 _FIXED = (
     *("batch_size", "seed", "shuffle", "eval_split", "lora", "lora_r", "lora_alpha"),
     *("optimizer", "optimizer_option", "schedule", "schedule_option", "weight_decay"),
-    *("max_grad_norm", "peft_config", "frozen_precision"),
+    *("max_grad_norm", "peft_config", "frozen_precision", "merge"),
 )
 _FIXED_CHOICES = ("optimizer", "learning_rate", "warmup_steps", "max_length")
 

@@ -120,9 +120,8 @@ class Supervisor:
             if self.held_out is not None and (loop.step % every == 0 or loop.step == steps):
                 bar.note("evaluating")
                 complete |= {f"eval_{k}": v for k, v in self._evaluate(self.held_out).items()}
-            complete = ranks.each(partial(self.callbacks.measure, replace(step, metrics=complete)))[
-                0
-            ]
+            measure = partial(self.callbacks.measure, replace(step, metrics=complete))
+            complete = ranks.each(measure)[0]
         except BaseException as error:
             if ranks.count == 1 or isinstance(error, SHARED_ERRORS):
                 sizes = self.folder.log_sizes()
