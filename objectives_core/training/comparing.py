@@ -39,14 +39,7 @@ class _Candidate:
 def compare(names: Sequence[str], **options: Any) -> list[dict[str, Any]]:
     """One row of measures for each run. The runs and the report go to `output`."""
     names, values = _configured_alike(names, options)
-    rates = values.get("learning_rate")
-    rates = (
-        rates.split(",")
-        if isinstance(rates, str)
-        else rates
-        if isinstance(rates, list)
-        else [rates]
-    )
+    rates = _to_try(values.get("learning_rate"))
     values["learning_rate"] = rates[0]
     if not values.keys() & {"eval_data", "eval_split"}:
         values["eval_split"] = _DEFAULT_SPLIT
@@ -156,9 +149,13 @@ def _variants(name: str, changes: dict[str, Any]) -> Iterator[tuple[str, str, di
             str(cls.model_fields[field].annotation) for cls in terms if field in cls.model_fields
         ]
         takes_several = any(re.search(r"tuple|list", kind) for kind in kinds)
-        listed = value.split(",") if isinstance(value, str) else value
-        choices[key] = listed if isinstance(listed, list) and not takes_several else [value]
+        choices[key] = [value] if takes_several else _to_try(value)
     for picked in product(*choices.values()):
         chosen = dict(zip(choices, picked, strict=True))
         varied = (f"{key}={value}" for key, value in chosen.items() if len(choices[key]) > 1)
         yield " ".join([name, *varied]), name, chosen
+
+
+def _to_try(value: Any) -> list[Any]:
+    listed = value.split(",") if isinstance(value, str) else value
+    return listed if isinstance(listed, list) and listed else [value]
