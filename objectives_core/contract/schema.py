@@ -142,6 +142,11 @@ def data_fields(schema: type[Schema]) -> tuple[DataField, ...]:
     return tuple(found)
 
 
+def transforming_classes(schema: type[Schema]) -> list[type]:
+    """Those of the schema and its bases that have a `from_row` of their own."""
+    return [cls for cls in schema.__mro__ if "from_row" in vars(cls) and cls is not Schema]
+
+
 def transformed(schema: type[Schema], row: dict[str, Any], tokenizer: Any) -> Any:
     asks = _takes_tokenizer(schema.from_row)
     return schema.from_row(row, tokenizer=tokenizer) if asks else schema.from_row(row)

@@ -16,14 +16,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from objectives_core.contract.schema import Schema, data_fields
+from objectives_core.contract.schema import Schema, data_fields, transforming_classes
 
 _SEAL = "sha256"
 
 
 def cache_key(source: str | None, schema: type[Schema], tokenizer: Any, options: Any) -> str | None:
     """None where something could change unseen."""
-    transforms = [cls for cls in schema.__mro__ if "from_row" in vars(cls) and cls is not Schema]
+    transforms = transforming_classes(schema)
     known = type(tokenizer).__module__.startswith("transformers.")
     if source is None or not (known and hasattr(tokenizer, "backend_tokenizer")):
         return None

@@ -15,6 +15,7 @@ from objectives_core.contract.schema import (
     SkipRow,
     data_fields,
     transformed,
+    transforming_classes,
     weight_field,
 )
 from objectives_core.data.columns import ColumnMap
@@ -90,7 +91,7 @@ class RowReader:
         if report.rows_read:
             columns.check_renames(rows.name)
         columns.mark_used(self._formats.columns_read)
-        if not (self._has_transform() or self._keep_rows):
+        if not (transforming_classes(self._schema) or self._keep_rows):
             report.unused_columns = columns.unused()
         report.weighted = any(weight != 1 for weight in self.weights)
         if read := sorted(self._formats.columns_read):
@@ -110,9 +111,6 @@ class RowReader:
         columns = {key: value for key, value in row.items() if not isinstance(value, Ids)}
         self.kept_columns |= dict.fromkeys(columns)
         return {AS_GIVEN: json.dumps([prompt, columns], default=str)}
-
-    def _has_transform(self) -> bool:
-        return any("from_row" in vars(cls) for cls in self._schema.__mro__ if cls is not Schema)
 
     def _transformed(self, row: dict[str, Any]) -> dict[str, Any]:
         where = f"{self._schema.__name__}.from_row"

@@ -103,6 +103,6 @@ class TokenTable:
         return found
 
     def _prompt_ids(self, index: int) -> list[int]:
-        row = self._dataset[bisect_left(self.indices, index)]
+        row = self._dataset[self.places([index])[0]]
         prompts = (row[field.name][0]["ids"] for field in self._fields if field.kind is Kind.PROMPT)
         return next(prompts, [])

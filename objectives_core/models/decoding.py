@@ -15,6 +15,7 @@ from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.models.attention import Attending, Inputs, MaskRule, SegmentIndex, capped
 from objectives_core.models.layout import Layout, flatten, split_by_budget
 from objectives_core.models.runner import Runner
+from objectives_core.models.sampling import by_prompt
 from objectives_core.models.scorer import to_its_end
 
 # For each attention call: keys and values, `[slots, heads, positions, width]`.
@@ -30,10 +31,7 @@ class Flat:
         runner, layout = self._runner, self._runner.plan.layout
         # A row keeps its slot until one before it is free.
         self._slots, self._lengths = np.arange(len(prompts)), np.array([len(p) for p in prompts])
-        alike: dict[bytes, list[int]] = {}
-        for slot, prompt in enumerate(prompts):
-            alike.setdefault(prompt.tobytes(), []).append(slot)
-        slots = list(alike.values())
+        slots = by_prompt(prompts)
         whole = [to_its_end(TokenSequence.of(prompts[each[0]], ())) for each in slots]
         last: dict[int, Tensor] = {}
         for group in split_by_budget(

@@ -68,7 +68,7 @@ class Sampler:
         drawn: dict[int, list[int]] = {}
         for group in sampling.decoded_together(own, budget, known.max_length):
             together = [own[number] for number in group]
-            longest = max(len(r.prompt) for r in together) + max(r.most for r in together)
+            longest = sampling.reach(together)
             parts = [(sampler._decoder(longest), share) for sampler, share in mixture]
             decoder = parts[0][0] if len(parts) == 1 else sampling.Mixture(parts)
             with torch.no_grad():
@@ -103,9 +103,6 @@ class Sampler:
 
 def _dealt(requests: Sequence[sampling.Request], ranks: int) -> list[list[int]]:
     """Requests with one prompt go to one rank, which reads it once."""
-    alike: dict[bytes, list[int]] = {}
-    for number, request in enumerate(requests):
-        alike.setdefault(request.prompt.tobytes(), []).append(number)
-    groups = list(alike.values())
+    groups = sampling.by_prompt(request.prompt for request in requests)
     hands = deal([len(group) * requests[group[0]].tokens for group in groups], ranks)
     return [sorted(number for each in hand for number in groups[each]) for hand in hands]

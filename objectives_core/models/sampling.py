@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -135,20 +135,31 @@ class Rules:
     """Ids from here on are never drawn, as some model of the run cannot read them."""
 
 
+def by_prompt(prompts: Iterable[Ints]) -> list[list[int]]:
+    """For each distinct prompt, in the order they first come: the places that hold it."""
+    alike: dict[bytes, list[int]] = {}
+    for place, prompt in enumerate(prompts):
+        alike.setdefault(prompt.tobytes(), []).append(place)
+    return list(alike.values())
+
+
+def reach(requests: Sequence[Request]) -> int:
+    """The length that they can grow to, if every prompt is padded to the longest."""
+    return max(len(each.prompt) for each in requests) + max(each.most for each in requests)
+
+
 def decoded_together(requests: Sequence[Request], budget: int, width: int) -> list[list[int]]:
     """Request numbers in groups whose padded cache stays within `budget` tokens and `width`.
 
     Those with one prompt stay together, unless they alone are over the budget.
     """
-    alike: dict[bytes, list[int]] = {}
-    for number in sorted(range(len(requests)), key=lambda number: -len(requests[number].prompt)):
-        alike.setdefault(requests[number].prompt.tobytes(), []).append(number)
+    alike = by_prompt(request.prompt for request in requests)
     groups: list[list[int]] = []
-    for numbers in alike.values():
+    for numbers in sorted(alike, key=lambda same: -len(requests[same[0]].prompt)):
         fit = max(1, budget // requests[numbers[0]].tokens)
         for part in (numbers[start : start + fit] for start in range(0, len(numbers), fit)):
             group = [*groups[-1], *part] if groups else part
-            grows_to = len(requests[group[0]].prompt) + max(requests[n].most for n in group)
+            grows_to = reach([requests[number] for number in group])
             if groups and grows_to <= width and len(group) * grows_to <= budget:
                 groups[-1] = group
             else:

@@ -54,18 +54,23 @@ def sample_groups(
     return objective.roll_out(policy, batch.prompt[rows]), batch.index[rows]
 
 
-class GroupRelative(Online):
+class Grouped(Online):
+    """A group of completions for each prompt, and a KL term that may be off."""
+
     num_generations: int = Field(default=8, ge=2, description="Completions of each prompt.")
     beta: float = Field(default=0.0, ge=0, description="Of the KL term. At 0 no reference loads.")
+
+    def unused_roles(self) -> list[str]:
+        return [] if self.beta else ["reference"]
+
+
+class GroupRelative(Grouped):
     scale_rewards: Literal["group", "batch", "none"] = Field(
         default="group", description="Whose standard deviation divides the advantage."
     )
     mask_truncated_completions: bool = Field(
         default=False, description="Leave the tokens of unfinished completions out of the loss."
     )
-
-    def unused_roles(self) -> list[str]:
-        return [] if self.beta else ["reference"]
 
     def prepare(
         self, batch: Prompts, policy: Model, reference: Model | None, rewards: Rewards

@@ -1,8 +1,7 @@
-import torch
-
 from objectives_core import Loss, Model, Rewards
 from objectives_online.common import Prompts
 from objectives_online.duels import Duels, Ranking
+from objectives_online.groups import sample_groups
 
 
 class OnlineDPO(Ranking):
@@ -15,7 +14,7 @@ class OnlineDPO(Ranking):
     name = "online-dpo"
 
     def prepare(self, batch: Prompts, policy: Model, rewards: Rewards) -> Duels:
-        both = self.roll_out(policy, batch.prompt[torch.arange(len(batch)).repeat_interleave(2)])
+        both, _ = sample_groups(self, batch, policy, 2)
         return self.duel(batch, both[0::2], both[1::2], policy, rewards)
 
     def loss(self, batch: Duels, policy: Model, reference: Model) -> Loss:

@@ -1,11 +1,11 @@
 from pydantic import Field, field_validator
 
 from objectives_core import Loss, Model, Rewards
-from objectives_online.common import Online, Prompts, clipped_gain, filled, log_ratio, logged
-from objectives_online.groups import Rollouts, deviations, sample_groups
+from objectives_online.common import Prompts, clipped_gain, filled, log_ratio, logged
+from objectives_online.groups import Grouped, Rollouts, deviations, sample_groups
 
 
-class RLOO(Online):
+class RLOO(Grouped):
     """REINFORCE with the mean of a prompt's other completions as the baseline.
 
     A = R' - the others' mean of R', where R' = reward - β·log(sampler / reference). With r the
@@ -35,9 +35,6 @@ class RLOO(Online):
         if value and value[0] >= value[1]:
             raise ValueError("the lower bound comes first")
         return value
-
-    def unused_roles(self) -> list[str]:
-        return [] if self.beta else ["reference"]
 
     def prepare(
         self, batch: Prompts, policy: Model, reference: Model | None, rewards: Rewards
