@@ -1,99 +1,157 @@
-"""Training with LoRA: this project beside TRL, one process after another, on the same rows.
+"""This project beside TRL, or on a GPU beside a plain implementation, on the same rows.
 
-Exits 1 if the loss curves differ or a target is missed.
+`all` runs the whole table. Exits 1 if the loss curves differ or a target is missed.
 """
 
 import argparse
 import json
 import os
-import platform
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from job import Job, Measurement
-from report import WARM_UP_STEPS, as_data, judge, show
-from table import BENCHMARKS, Side
+from chart import chart
+from job import MODEL, Job
+from processes import measure, run_script
+from report import Report
+from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16, TUNED, WITHOUT_TRL
 
-
-def run_script(name: str, script: str, arguments: list[str], environment: dict[str, str]) -> None:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}
-    process = subprocess.run(
-        [sys.executable, str(Path(__file__).with_name(script)), *arguments],
-        env=inherited | environment,
-        capture_output=True,
-        text=True,
-    )
-    if process.returncode:
-        sys.exit(f"{name} failed with status {process.returncode}:\n{process.stderr[-3000:]}")
+# More sides than this would not fit in memory together.
+_TAKING_TURNS = 3
 
 
-def measure(job: Job, sides: dict[str, Side]) -> Iterator[tuple[str, Measurement]]:
+def run_job(job: Job, names: list[str], *, quick_defaults: bool) -> Iterator[Report]:
+    """A report after each group of sides, so that one that fails does not lose the others."""
+    benchmark = BENCHMARKS[job.benchmark]
+    sides, results = benchmark.sides(), {}
+    # This project first, as the others train on its samples. Under `auto` it draws others.
+    groups = [
+        [name for name in sides if name in names and name not in (AUTO, PLAIN_BF16, DEFAULTS)],
+        [name for name in (DEFAULTS,) if name in names],
+        [name for name in (AUTO, PLAIN_BF16) if name in names],
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        if BENCHMARKS[job.benchmark].score_head:
-            # Not in this process: a child's peak memory starts from its parent's.
-            saved = str(Path(folder, "model"))
-            run_script("Adding a head", "score_head.py", [job.model, str(job.seed), saved], {})
-            job = replace(job, model=saved)
-        job = replace(job, rollouts=str(Path(folder, "rollouts.json")))
-        for name, side in sides.items():
-            print(f"Running {side.label} {side.options or ''}", file=sys.stderr)
-            result = Path(folder, f"{name}.json")
-            request = [json.dumps(asdict(job)), json.dumps(side.options), str(result)]
-            run_script(side.label, side.script, request, side.environment)
-            yield name, Measurement(**json.loads(result.read_text()))
+        running = job
+        if benchmark.score_head and not job.model.endswith("offline"):
+            run_script("score_head.py", job.model, str(job.seed), folder)
+            running = replace(job, model=folder)
+        for group in groups:
+            running = replace(
+                running,
+                batches=str(Path(folder, "auto" if AUTO in group else "batches")),
+                widest_only=quick_defaults and DEFAULTS in group,
+            )
+            for part in (group[n : n + _TAKING_TURNS] for n in range(0, len(group), _TAKING_TURNS)):
+                print(f"{benchmark.title}: running {', '.join(part)}", file=sys.stderr)
+                results |= measure(running, {name: sides[name] for name in part})
+                yield Report(job, dict(results))
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="benchmark", required=True)
-    for name, benchmark in BENCHMARKS.items():
+    for name in ("all", *BENCHMARKS):
         command = commands.add_parser(name, prog=f"compare.py {name}", description=__doc__)
-        sides = list(benchmark.sides())
+        command.set_defaults(teacher=None, sides=None, jobs=[name], output=None, json=None)
         add = command.add_argument
-        add("--data", required=True, help="rows as JSONL or a JSON array; Alpaca's are converted")
-        add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-        if benchmark.teacher:
+        if name == "all":
+            add("--data", required=True, metavar="FOLDER", help="with each job's file")
+            add("--output", type=Path, required=True, metavar="FOLDER", help="for JSON and chart")
+            add("--jobs", nargs="+", choices=BENCHMARKS, help="run only these")
+            command.set_defaults(jobs=list(BENCHMARKS))
+        else:
+            add("--data", required=True, help="rows as JSONL or a JSON array")
+            add("--sides", nargs="+", choices=BENCHMARKS[name].sides(), help="run only these")
+            add("--json", type=Path, metavar="FILE", help="also write the results here")
+        if name == "all" or BENCHMARKS[name].teacher:
             add("--teacher")
-        command.set_defaults(teacher=benchmark.teacher)
-        add("--steps", type=int, default=7, help="timed steps, after one of warm-up")
-        add("--sides", nargs="+", choices=sides, default=sides, help="run only these")
-        add("--json", type=Path, metavar="FILE", help="also write the results here")
+        add("--model", help=f"default: {MODEL}, or on a GPU a random one of 1.1B weights")
+        add("--device", choices=["cpu", "cuda"], default="cpu")
+        add("--steps", type=int, help="timed steps of an epoch")
+        add("--batch-size", type=int, default=Job.batch_size)
     arguments = parser.parse_args(argv)
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
-    if not os.path.isfile(arguments.data):
-        parser.error(f"--data: there is no file {arguments.data}")
+    if min(arguments.batch_size, 1 if arguments.steps is None else arguments.steps) < 1:
+        parser.error("--steps and --batch-size must be at least 1")
+    for file in data_files(arguments).values():
+        if not os.path.isfile(file):
+            parser.error(f"--data: there is no file {file}")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error("--json must name a file in a folder that exists")
+    if arguments.output and arguments.output.is_file():
+        parser.error("--output must name a folder")
+    wanted = arguments.sides or ([] if arguments.device == "cuda" else [TUNED])
+    if set(wanted) - set(WITHOUT_TRL) and not find_spec("trl"):
+        parser.error('TRL is not installed. Run: pip install ".[benchmark]"')
     return arguments
 
 
-def main(argv: list[str]) -> None:
-    arguments = parse(argv)
-    benchmark = BENCHMARKS[arguments.benchmark]
-    steps = WARM_UP_STEPS + arguments.steps
-    job = Job(arguments.benchmark, arguments.model, arguments.data, steps, arguments.teacher)
-    job.rows()
-    sides = {name: side for name, side in benchmark.sides().items() if name in arguments.sides}
+def data_files(arguments: argparse.Namespace) -> dict[str, str]:
+    if arguments.benchmark != "all":
+        return {arguments.benchmark: arguments.data}
+    return {name: os.path.join(arguments.data, BENCHMARKS[name].file) for name in arguments.jobs}
 
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
-    machine = f"{platform.machine()}, {os.cpu_count()} cores; {libraries}"
-    print(f"{job} {benchmark.hyperparameters or ''}\n{machine}")
-    results = {}
-    for name, measurement in measure(job, sides):
-        results[name] = measurement
-        verdicts = judge(benchmark, results)
-        # After every side, so that one that runs out of memory does not lose the others.
-        if arguments.json:
-            data = {"job": asdict(job), "machine": machine} | as_data(benchmark, results, verdicts)
-            arguments.json.write_text(json.dumps(data, indent=2) + "\n")
-    show(benchmark, results, verdicts)
-    sys.exit(0 if all(verdict.met for verdict in verdicts) else 1)
+
+def jobs_of(arguments: argparse.Namespace, model: str, offline: bool) -> list[Job]:
+    jobs = []
+    for name, file in data_files(arguments).items():
+        benchmark = BENCHMARKS[name]
+        quick = benchmark.epochs > 1 or (arguments.benchmark, arguments.device) == ("all", "cpu")
+        teacher = arguments.teacher or (model if offline else benchmark.teacher)
+        job = Job(
+            name,
+            model,
+            file,
+            arguments.steps or (benchmark.steps if quick else 7),
+            benchmark.epochs,
+            teacher if benchmark.teacher else None,
+            arguments.device,
+            arguments.batch_size,
+        )
+        job.rows()  # Too few of them should show now.
+        jobs.append(job)
+    return jobs
+
+
+def write(arguments: argparse.Namespace, machine: dict[str, Any], reports: list[Report]) -> None:
+    if arguments.json:
+        data = {"machine": machine["text"]} | reports[0].as_data()
+        arguments.json.write_text(json.dumps(data, indent=2) + "\n")
+    if arguments.output:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        jobs = {report.job.benchmark: report.as_data() for report in reports}
+        table = {"machine": machine["text"], "auto": machine["auto"], "jobs": jobs}
+        (arguments.output / "table.json").write_text(json.dumps(table, indent=2) + "\n")
+        (arguments.output / "table.svg").write_text(chart(reports))
+
+
+def main(argv: list[str]) -> None:
+    arguments, reports = parse(argv), list[Report]()
+    offline = arguments.device == "cuda" and arguments.model is None
+    with tempfile.TemporaryDirectory() as folder:
+        model = str(Path(folder, "offline")) if offline else arguments.model or MODEL
+        jobs = jobs_of(arguments, model, offline)
+        if offline:
+            run_script("offline.py", model, *sorted({job.data for job in jobs}))
+        # Not in this process: a child's peak memory starts from its parent's.
+        machine = json.loads(run_script("machine.py", model, arguments.device))
+        print(f"{machine['text']}\nPrecision `auto` chooses {machine['auto']}.")
+        on_gpu = arguments.device == "cuda"
+        usual = [OURS, PLAIN] if on_gpu else [OURS, TUNED, DEFAULTS]
+        if machine["auto"] != "fp32":
+            usual += [AUTO, PLAIN_BF16] if on_gpu else [AUTO]
+        for job in jobs:
+            names = arguments.sides or usual
+            for report in run_job(job, names, quick_defaults=arguments.benchmark == "all"):
+                write(arguments, machine, [*reports, report])
+            reports.append(report)
+            report.show()
+    met = all(figure.met for report in reports for figure in report.figures())
+    cut_short = any(m.stopped for r in reports for s, m in r.results.items() if s != DEFAULTS)
+    sys.exit(0 if met and not cut_short else 1)
 
 
 if __name__ == "__main__":

@@ -1,91 +1,105 @@
 """The job that every side of a benchmark runs, and what a side reports back."""
 
 import json
-import resource
-import sys
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
-T = TypeVar("T")
+Row = dict[str, Any]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
 
 
 @dataclass(frozen=True)
 class Job:
-    """Training with LoRA in float32, on the first rows of a file in file order."""
+    """Training on the first rows of a file, in file order."""
 
     benchmark: str
     model: str
     data: str
-    steps: int
+    timed_steps: int
+    """Of one epoch."""
+    epochs: int = 1
     teacher: str | None = None
+    device: str = "cpu"
     batch_size: int = 8
     learning_rate: float = 1e-4
-    max_length: int = 1024
+    max_length: int = 2048
     lora_r: int = 16
     lora_alpha: int = 32
     seed: int = 0
-    rollouts: str | None = None
-    """A file in which this project's side leaves its samples, for the others to train on."""
+    widest_only: bool = False
+    """Just the step with the longest row, which is the one that sets a padded run's memory."""
+    batches: str = ""
+    """A file in which this project's side leaves each step's tokens, a line for each."""
 
-    def rows(self) -> list[dict[str, Any]]:
-        wanted = self.steps * self.batch_size
-        with open(self.data, encoding="utf-8") as file:
-            is_array = file.readline().lstrip().startswith("[")
-            file.seek(0)
-            rows = list(islice(json.load(file) if is_array else map(json.loads, file), wanted))
-        if len(rows) < wanted:
-            raise SystemExit(f"{self.data} has {len(rows)} rows; {self.steps} steps need {wanted}.")
-        return [
-            from_alpaca(row) if {"instruction", "output"} <= set(row) else asked(row)
-            for row in rows
-        ]
+    @property
+    def warm_up_steps(self) -> int:
+        return 0 if self.epochs > 1 or self.widest_only else 1
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.widest_only else self.warm_up_steps + self.timed_steps * self.epochs
+
+    def rows(self) -> list[Row]:
+        every, size = read_rows(self.data), self.batch_size
+        wanted = (self.timed_steps + self.warm_up_steps) * size
+        if len(every) < wanted:
+            raise SystemExit(f"{self.data} has {len(every)} rows; these steps need {wanted}.")
+        timed, rest = every[: self.timed_steps * size], every[self.timed_steps * size :]
+        longest = max(timed, key=length)
+        if self.widest_only:
+            return timed[timed.index(longest) // size * size :][:size]
+        if not self.warm_up_steps:
+            return timed
+        # Short rows save time, and one long one makes the process touch all the memory it needs.
+        rest.sort(key=length)
+        long = min(rest[size - 1 :], key=lambda row: abs(length(row) - length(longest)))
+        return [*rest[: size - 1], long, *timed]
 
 
-def asked(row: dict[str, Any]) -> dict[str, Any]:
-    if "question" not in row:
-        return row
-    return {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
-
-
-def from_alpaca(row: dict[str, Any]) -> dict[str, Any]:
-    request = "\n\n".join(filter(None, [row["instruction"], row.get("input")]))
-    return {
-        "prompt": [{"role": "user", "content": request}],
-        "completion": [{"role": "assistant", "content": row["output"]}],
-    }
-
-
-@dataclass(frozen=True)
+@dataclass
 class Measurement:
-    step_seconds: list[float]
-    losses: list[float]
-    peak_bytes: int
-    sampling_seconds: list[float]
+    step_seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    sampling_seconds: list[float] = field(default_factory=list)
     """The part of each step that went into sampling, if any did."""
+    run_seconds: float = 0.0
+    """From the end of the imports to the end of the run, less the waits for a turn."""
+    peak_bytes: int = 0
+    stopped: bool = False
+    """It was about to fill the machine's memory, so its real peak is higher."""
+    necessary_flops: list[float] = field(default_factory=list)
+    product_rates: list[float] = field(default_factory=list)
+    """The machine's, in operations per second, measured after each of this side's steps."""
 
 
-def read_request() -> tuple[Job, dict[str, Any]]:
-    """A side is started as `python SIDE.py JOB_JSON OPTIONS_JSON RESULT_FILE`."""
-    return Job(**json.loads(sys.argv[1])), json.loads(sys.argv[2])
+def length(row: Row) -> int:
+    """In characters, of the longest sequence."""
+    replies = [len(str(row.get(name, ""))) for name in ("chosen", "rejected", "completion")]
+    return len(str(row.get("prompt", ""))) + max(replies)
 
 
-def timed(function: Callable[..., T], seconds: list[float], results: list[T]) -> Callable[..., T]:
-    def run(*args: Any, **kwargs: Any) -> T:
-        start = time.perf_counter()
-        results.append(function(*args, **kwargs))
-        seconds.append(time.perf_counter() - start)
-        return results[-1]
-
-    return run
+def read_rows(path: str) -> list[Row]:
+    with open(path, encoding="utf-8") as file:
+        is_array = file.readline().lstrip().startswith("[")
+        file.seek(0)
+        rows = json.load(file) if is_array else [json.loads(line) for line in file if line.strip()]
+    return [_as_trl_takes_it(row) for row in rows]
 
 
-def write_result(step_seconds: list[float], losses: list[float], sampling: list[float]) -> None:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_bytes = peak if sys.platform == "darwin" else peak * 1024
-    Path(sys.argv[3]).write_text(
-        json.dumps(asdict(Measurement(step_seconds, losses, peak_bytes, sampling)))
-    )
+def _as_trl_takes_it(row: Row) -> Row:
+    if {"instruction", "output"} <= set(row):
+        request = "\n\n".join(filter(None, [row["instruction"], row.get("input")]))
+        return {
+            "prompt": [{"role": "user", "content": request}],
+            "completion": [{"role": "assistant", "content": row["output"]}],
+        }
+    if "question" in row:
+        return {"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]}
+    if {"conversations", "chosen", "rejected"} <= set(row):
+        turns = {"prompt": row["conversations"]} | {n: [row[n]] for n in ("chosen", "rejected")}
+        return {
+            name: [{"role": _ROLES[turn["from"]], "content": turn["value"]} for turn in each]
+            for name, each in turns.items()
+        }
+    return row

@@ -1,100 +1,179 @@
-"""Hold the measurements against the targets, and show both."""
+"""Hold one job's measurements against its targets, and show both."""
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from job import Measurement
-from table import DEFAULTS, OURS, Benchmark
+from job import Job, Measurement
+from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16
 
-WARM_UP_STEPS = 1
 LOSS_TOLERANCE = 1e-3
+NECESSARY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Figure:
     name: str
+    label: str
     value: float
-    target: float
-    met: bool
-    text: str
+    """The median over the timed steps, where it has a spread."""
+    spread: tuple[float, float] | None = None
+    least: float | None = None
+    most: float | None = None
+    bound: bool = False
+    """The real value is lower still."""
+
+    @classmethod
+    def of(cls, name: str, label: str, values: Sequence[float], **target: Any) -> "Figure":
+        spread = (min(values), max(values)) if len(values) > 1 else None
+        return cls(name, label, statistics.median(values), spread, **target)
+
+    @property
+    def met(self) -> bool:
+        return (self.least or -math.inf) <= self.value <= (self.most or math.inf)
+
+    def __str__(self) -> str:
+        text = "under " * self.bound + format(self.value, ".2f" if self.value > 0.01 else ".1e")
+        text += " ({:.2f} to {:.2f})".format(*self.spread) if self.spread else ""
+        target = f"at least {self.least}" if self.least else f"at most {self.most}"
+        verdict = (
+            f"; {target}: {'met' if self.met else 'MISSED'}" if self.least or self.most else ""
+        )
+        return f"{self.label}: {text}{verdict}"
 
 
-def step_time(measurement: Measurement) -> float:
-    """The mean: steps hold different rows, the same ones for every side."""
-    return statistics.mean(measurement.step_seconds[WARM_UP_STEPS:])
+@dataclass(frozen=True)
+class Report:
+    job: Job
+    results: dict[str, Measurement]
 
+    def seconds(self, side: str) -> list[float]:
+        """Of each timed step, or of the whole run."""
+        result = self.results[side]
+        if self.job.epochs > 1:
+            return [result.run_seconds]
+        return result.step_seconds[self.job.warm_up_steps :]
 
-def loss_gap(results: dict[str, Measurement]) -> float:
-    """From the first side, which is this project's if it ran."""
-    first, *others = results.values()
-    gaps = [abs(a - b) for each in others for a, b in zip(first.losses, each.losses, strict=True)]
-    # `max` can pass over a NaN.
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+    def speeds(self, side: str, over: str) -> list[float]:
+        """Step by step, as steps hold different rows."""
+        return [b / a for a, b in zip(self.seconds(side), self.seconds(over), strict=True)]
 
+    def whole(self, *sides: str) -> bool:
+        """Whether they all ran, and made every step."""
+        return all(
+            s in self.results and len(self.results[s].losses) == self.job.steps for s in sides
+        )
 
-def judge(benchmark: Benchmark, results: dict[str, Measurement]) -> list[Verdict]:
-    """A verdict on each target whose sides ran."""
-    verdicts = []
+    def figures(self) -> list[Figure]:
+        found = [*self._speeds(), *self._memory(), *self._shares()]
+        exact = [s for s in self.results if s not in (AUTO, PLAIN_BF16) and self.whole(s)]
+        if len(exact) > 1:
+            gap = self._loss_gap(exact)
+            found.append(Figure("loss_gap", "Largest gap in loss", gap, most=LOSS_TOLERANCE))
+        if self.whole(OURS, AUTO):
+            gap = self._loss_gap([OURS, AUTO])
+            found.append(Figure("auto_loss_gap", "Largest gap in loss, auto to float32", gap))
+        return found
 
-    def speed(name: str, peer: str, seconds: float, target: float) -> None:
-        ratio = seconds / step_time(results[OURS])
-        text = f"Speed over {peer}: {ratio:.2f}x (at least {target})"
-        verdicts.append(Verdict(name, ratio, target, ratio >= target, text))
+    def _speeds(self) -> list[Figure]:
+        benchmark = BENCHMARKS[self.job.benchmark]
+        tuned = [side for side in benchmark.tuned if self.whole(side)]
+        fastest = min(tuned, key=lambda side: sum(self.seconds(side)), default="")
+        contests = [
+            ("speed_over_tuned", "tuned TRL", OURS, fastest, benchmark.speed_over_tuned),
+            (
+                "speed_over_defaults",
+                "TRL's defaults",
+                OURS,
+                DEFAULTS,
+                benchmark.speed_over_defaults,
+            ),
+            ("speed_over_plain", "plain", OURS, PLAIN, None),
+            ("auto_over_plain", "plain in bf16, with auto", AUTO, PLAIN_BF16, None),
+            ("auto_over_float32", "float32, with auto", AUTO, OURS, None),
+        ]
+        return [
+            Figure.of(name, f"Speed over {peer}", self.speeds(side, over), least=least)
+            for name, peer, side, over, least in contests
+            if self.whole(side, over)
+        ]
 
-    tuned = [step_time(results[name]) for name in benchmark.tuned if name in results]
-    if OURS in results and tuned:
-        speed("speed_over_tuned", "tuned TRL", min(tuned), benchmark.speed_over_tuned)
-    if OURS in results and DEFAULTS in results:
-        if least := benchmark.speed_over_defaults:
-            speed("speed_over_defaults", "TRL's defaults", step_time(results[DEFAULTS]), least)
-        share = results[OURS].peak_bytes / results[DEFAULTS].peak_bytes
-        most = benchmark.memory_of_defaults
-        text = f"Peak memory, of TRL's defaults: {share:.2f} (at most {most})"
-        verdicts.append(Verdict("memory_of_defaults", share, most, share <= most, text))
-    if len(results) > 1:
-        gap = loss_gap(results)
-        text = f"Largest gap in loss: {gap:.1e} (at most {LOSS_TOLERANCE})"
-        verdicts.append(Verdict("loss_gap", gap, LOSS_TOLERANCE, gap <= LOSS_TOLERANCE, text))
-    return verdicts
+    def _memory(self) -> list[Figure]:
+        results, most = self.results, BENCHMARKS[self.job.benchmark].memory_of_defaults
+        contests = [
+            ("memory_of_defaults", "TRL's defaults", OURS, DEFAULTS, most),
+            ("memory_of_plain", "plain", OURS, PLAIN, None),
+            ("auto_memory_of_plain", "plain in bf16, with auto", AUTO, PLAIN_BF16, None),
+        ]
+        return [
+            Figure(
+                name,
+                f"Peak memory, of {peer}",
+                results[side].peak_bytes / results[of].peak_bytes,
+                most=most,
+                bound=results[of].stopped,
+            )
+            for name, peer, side, of, most in contests
+            if self.whole(side) and of in results
+        ]
 
+    def _shares(self) -> list[Figure]:
+        found = []
+        for side, name in ((OURS, "necessary_share"), (AUTO, "auto_necessary_share")):
+            if self.whole(side) and (result := self.results[side]).necessary_flops:
+                rate = statistics.median(result.product_rates)
+                steps = zip(result.necessary_flops, result.step_seconds, strict=True)
+                shares = [flops / seconds / rate for flops, seconds in steps]
+                label = f"Necessary work of {side}, as a share of {rate / 1e9:,.0f} GFLOP/s"
+                least = NECESSARY_SHARE if side == OURS and self.job.device == "cpu" else None
+                found.append(Figure.of(name, label, shares[self.job.warm_up_steps :], least=least))
+        return found
 
-def show(benchmark: Benchmark, results: dict[str, Measurement], verdicts: list[Verdict]) -> None:
-    sides = benchmark.sides()
-    width = max(20, *(len(sides[name].label) for name in results))
-    rows = {sides[name].label.ljust(width): result for name, result in results.items()}
-    print(f"\n{'':{width}}  {'s/step':>7}  {'range':>13}  {'peak GB':>7}")
-    for label, result in rows.items():
-        timed = result.step_seconds[WARM_UP_STEPS:]
-        spread = f"{min(timed):.1f} to {max(timed):.1f}"
-        print(f"{label}  {step_time(result):7.1f}  {spread:>13}  {result.peak_bytes / 1e9:7.2f}")
-    if all(result.sampling_seconds for result in results.values()):
-        print(f"\n{'':{width}}  {'sampling':>8}  {'update':>8}")
-        for label, result in rows.items():
-            sampling = statistics.mean(result.sampling_seconds[WARM_UP_STEPS:])
-            print(f"{label}  {sampling:8.1f}  {step_time(result) - sampling:8.1f}")
-    print("\nLoss by step")
-    for label, result in rows.items():
-        print(f"{label}  " + "  ".join(f"{loss:.6f}" for loss in result.losses))
-    print()
-    for verdict in verdicts:
-        print(f"{verdict.text}: {'met' if verdict.met else 'MISSED'}")
-    if skipped := [name for name in sides if name not in results]:
-        print(f"Not run, so not counted: {', '.join(skipped)}")
+    def _loss_gap(self, sides: list[str]) -> float:
+        first, *others = (self.results[side].losses for side in sides)
+        gaps = [abs(a - b) for losses in others for a, b in zip(first, losses, strict=True)]
+        # `max` can pass over a NaN.
+        return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
+    def show(self) -> None:
+        benchmark = BENCHMARKS[self.job.benchmark]
+        print(f"\n{benchmark.title:28}  {'seconds':>7}  {'range':>16}  {'peak GB':>7}  losses")
+        for side, result in self.results.items():
+            seconds = self.seconds(side) if self.whole(side) else []
+            times = f"{'stopped' if result.stopped else '':25}"
+            if seconds:
+                spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+                times = f"{statistics.median(seconds):7.2f}  {spread:>16}"
+            losses = " ".join(f"{loss:.6f}" for loss in result.losses)
+            label = benchmark.sides()[side].label
+            print(f"{label:28}  {times}  {result.peak_bytes / 1e9:7.2f}  {losses}")
+            if sampling := seconds and result.sampling_seconds[self.job.warm_up_steps :]:
+                print(f"{'  of which sampling':28}  {statistics.median(sampling):7.2f}")
+        print(*self.figures(), sep="\n", flush=True)
 
-def as_data(
-    benchmark: Benchmark, results: dict[str, Measurement], verdicts: list[Verdict]
-) -> dict[str, Any]:
-    sides = benchmark.sides()
-    return {
-        "hyperparameters": benchmark.hyperparameters,
-        "warm_up_steps": WARM_UP_STEPS,
-        "sides": {
-            name: asdict(sides[name]) | asdict(result) | {"seconds_per_step": step_time(result)}
-            for name, result in results.items()
-        },
-        "not_run": [name for name in sides if name not in results],
-        "verdicts": [asdict(verdict) for verdict in verdicts],
-    }
+    def as_data(self) -> dict[str, Any]:
+        benchmark = BENCHMARKS[self.job.benchmark]
+        sides = benchmark.sides()
+        return {
+            "job": asdict(self.job),
+            "hyperparameters": benchmark.hyperparameters,
+            "warm_up_steps": self.job.warm_up_steps,
+            "sides": {
+                name: asdict(sides[name])
+                | asdict(result)
+                | {
+                    "seconds_per_step": statistics.mean(
+                        result.step_seconds[self.job.warm_up_steps :] or result.step_seconds or [0]
+                    )
+                }
+                for name, result in self.results.items()
+            },
+            "not_run": [name for name in sides if name not in self.results],
+            "verdicts": [
+                asdict(figure)
+                | {"target": figure.least or figure.most, "met": figure.met, "text": str(figure)}
+                for figure in self.figures()
+            ],
+        }

@@ -2,33 +2,78 @@
 
 import json
 import tempfile
-from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
 
 import objectives_core as oc
-from job import read_request, timed, write_result
+import objectives_core.training.api
+from necessary import Scored, product_rate, step_flops
+from objectives_core.contract.tokens import sequences_of
 from objectives_core.models.handle import Handle
+from objectives_core.training.engine import Engine
+from offline import load
+from side import Entrant
 from table import BENCHMARKS
 
 
+class Watcher(oc.Callback):
+    """Notes each batch, and after each step counts its necessary work and ends the turn."""
+
+    def __init__(self, entrant: Entrant) -> None:
+        self._entrant, split = entrant, Engine.split
+
+        def noting(engine: Engine, batch: Any) -> list[list[int]]:
+            self._engine, self._batch = engine, batch
+            return split(engine, batch)
+
+        Engine.split = noting  # type: ignore[method-assign, assignment]
+
+    def record(self, step: oc.Step) -> None:
+        self._entrant.end_turn(lambda: self._note(step.metrics["epoch"] <= 1))
+
+    def _note(self, first_epoch: bool) -> None:
+        job, measured, models = self._entrant.job, self._entrant.measured, self._engine.models
+        fields: dict[str, list[Scored]] = {
+            name: [(each.ids.tolist(), each.scored.tolist()) for each in sequences_of(field)]
+            for name in ("chosen", "rejected", "completion")
+            if (field := getattr(self._batch, name, None)) is not None
+        }
+        advantage = getattr(self._batch, "advantage", torch.empty(0)).tolist()
+        with open(job.batches, "a") as file:
+            print(json.dumps(fields | {"advantage": advantage}), file=file)
+        policy, *frozen = (model.runner.module.config for model in models.values())
+        if policy.model_type == "llama":
+            sequences = [each for field in fields.values() for each in field]
+            frozen = frozen if first_epoch else []
+            flops = step_flops(BENCHMARKS[job.benchmark], sequences, policy, frozen, job.lora_r)
+            measured.necessary_flops.append(flops)
+        dtype = self._engine.policy.runner.limits.dtype
+        measured.product_rates.append(product_rate(job.device, dtype))
+
+
 def main() -> None:
-    job, options = read_request()
-    benchmark = BENCHMARKS[job.benchmark]
-    hyperparameters, sampling = benchmark.hyperparameters, list[float]()
-    samples: list[oc.Tokens] = []
+    entrant = Entrant()
+    job, options, benchmark = entrant.job, entrant.options, BENCHMARKS[entrant.job.benchmark]
+    hyperparameters = benchmark.hyperparameters
     if benchmark.max_new_tokens:
         hyperparameters = hyperparameters | {"max_new_tokens": benchmark.max_new_tokens}
         options["reward"] = ["final_answer", "length_penalty"]
-        Handle.sample = timed(Handle.sample, sampling, samples)  # type: ignore[method-assign]
+        Handle.sample = entrant.as_sampling(Handle.sample)  # type: ignore[method-assign]
+    if benchmark.lora:
+        options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
+    drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
             benchmark.objective,
             set=hyperparameters,
-            model=job.model,
-            teacher=job.teacher,
+            model=load(job, job.model, benchmark.score_head) if drawn else job.model,
+            teacher=load(job, job.teacher, seed=1) if drawn and job.teacher else job.teacher,
+            tokenizer=job.model if drawn else None,
             data=job.rows(),
             output=output,
-            device="cpu",
-            precision="fp32",
+            device=job.device,
             max_length=job.max_length,
             steps=job.steps,
             batch_size=job.batch_size,
@@ -37,15 +82,12 @@ def main() -> None:
             warmup_steps=0,
             shuffle=False,
             seed=job.seed,
-            lora=True,
-            lora_r=job.lora_r,
-            lora_alpha=job.lora_alpha,
+            callback=[Watcher(entrant)],
             **options,
         )
-    if job.rollouts:
-        Path(job.rollouts).write_text(json.dumps([field.tolist() for field in samples]))
-    seconds, losses = ([step[key] for step in run.metrics] for key in ("seconds", "loss"))
-    write_result(seconds, losses, sampling)
+    entrant.measured.step_seconds = [step["seconds"] for step in run.metrics]
+    entrant.measured.losses = [step["loss"] for step in run.metrics]
+    entrant.finish()
 
 
 if __name__ == "__main__":

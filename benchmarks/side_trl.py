@@ -1,9 +1,8 @@
 """Run the job with one of TRL's trainers. The options override TRL's own defaults."""
 
 import json
+import sys
 import tempfile
-import time
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,21 +16,22 @@ from transformers import (
     TrainerCallback,
 )
 
-from job import Job, read_request, timed, write_result
+from job import Job
 from objectives_online.scoring import final_answer, length_penalty
+from side import Entrant
 from table import BENCHMARKS
 
 
 class StepTimer(TrainerCallback):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-        self._start = 0.0
+    def __init__(self, entrant: Entrant) -> None:
+        self._entrant, self._start = entrant, 0.0
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._start = time.perf_counter()
+        self._start = self._entrant.now()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.seconds.append(time.perf_counter() - self._start)
+        self._entrant.measured.step_seconds.append(self._entrant.now() - self._start)
+        self._entrant.end_turn()
 
 
 def by_length(job: Job) -> list[dict[str, Any]]:
@@ -52,25 +52,26 @@ def brief(completions: list[Any], **_: Any) -> list[float]:
     return length_penalty()(completions)
 
 
-def train_on_shared_rollouts(trainer: Any, job: Job, seconds: list[float]) -> None:
+def train_on_shared_rollouts(trainer: Any, entrant: Entrant) -> None:
     """TRL samples, and is timed. It then trains on the other side's samples, so that the two
     updates do the same work and their losses can be compared."""
-    sample = timed(trainer._generate_single_turn, seconds, [])
-    shared = Path(job.rollouts or "")
-    rollouts = json.loads(shared.read_text()) if shared.is_file() else []
+    sample = entrant.as_sampling(trainer._generate_single_turn)
 
     def replaced(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         own, *rest = sample(*args, **kwargs)
-        return rollouts.pop(0) if rollouts else own, *rest
+        batch = entrant.shared_batch(trainer.state.global_step)
+        return [ids[scored[0] :] for ids, scored in batch["completion"]] if batch else own, *rest
 
     trainer._generate_single_turn = replaced
 
 
 def main() -> None:
-    job, options = read_request()
-    benchmark = BENCHMARKS[job.benchmark]
+    benchmark = BENCHMARKS[json.loads(sys.argv[1])["benchmark"]]
+    # TRL imports a trainer only now, which is not timed.
     config_class = resolve_name(f"{benchmark.trainer}Config")
     trainer_class = resolve_name(f"{benchmark.trainer}Trainer")
+    entrant = Entrant()
+    job, options = entrant.job, entrant.options
     micro_batch = options.pop("micro_batch", job.batch_size)
     loading = {"dtype": torch.float32, "attn_implementation": options.pop("attention", None)}
     kind = AutoModelForSequenceClassification if benchmark.score_head else AutoModelForCausalLM
@@ -84,7 +85,16 @@ def main() -> None:
         rows = [
             {"messages": row.get("messages") or row["prompt"] + row["completion"]} for row in rows
         ]
-    timer, sampling, more = StepTimer(), list[float](), dict[str, Any]()
+    more: dict[str, Any] = {}
+    if not benchmark.lora and benchmark.trainer == "trl.DPO":
+        models["ref_model"] = kind.from_pretrained(job.model, **loading)
+    adapter = LoraConfig(
+        r=job.lora_r,
+        lora_alpha=job.lora_alpha,
+        target_modules="all-linear",
+        # SEQ_CLS trains the score head in full.
+        task_type="SEQ_CLS" if benchmark.score_head else "CAUSAL_LM",
+    )
     if benchmark.max_new_tokens:
         options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}
         more["reward_funcs"] = [correct, brief]
@@ -94,7 +104,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as output:
         config = config_class(
             output_dir=output,
-            use_cpu=True,
+            use_cpu=job.device == "cpu",
             bf16=False,
             max_steps=job.steps,
             per_device_train_batch_size=micro_batch,
@@ -117,20 +127,14 @@ def main() -> None:
             args=config,
             train_dataset=Dataset.from_list(rows),
             processing_class=AutoTokenizer.from_pretrained(job.model),
-            peft_config=LoraConfig(
-                r=job.lora_r,
-                lora_alpha=job.lora_alpha,
-                target_modules="all-linear",
-                # SEQ_CLS trains the score head in full.
-                task_type="SEQ_CLS" if benchmark.score_head else "CAUSAL_LM",
-            ),
-            callbacks=[timer],
+            peft_config=adapter if benchmark.lora else None,
+            callbacks=[StepTimer(entrant)],
         )
         if benchmark.max_new_tokens:
-            train_on_shared_rollouts(trainer, job, sampling)
+            train_on_shared_rollouts(trainer, entrant)
         trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    write_result(timer.seconds, losses, sampling)
+    entrant.measured.losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    entrant.finish()
 
 
 if __name__ == "__main__":

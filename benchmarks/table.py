@@ -1,9 +1,10 @@
 """The benchmarks as data: each one's job, sides and targets."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-OURS, DEFAULTS = "objectives", "defaults"
+OURS, AUTO, TUNED, DEFAULTS = "objectives", "auto", "tuned", "defaults"
+PLAIN, PLAIN_BF16 = "plain", "plain-bf16"
 # What this project asks of glibc by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 LEAN = {"micro_batch": 1, "activation_checkpointing": False}
@@ -17,87 +18,135 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
 
 
+WITHOUT_TRL = {
+    OURS: Side("objectives", "side_objectives.py", {"precision": "fp32"}),
+    AUTO: Side("objectives, auto", "side_objectives.py", {"precision": "auto"}),
+    PLAIN: Side("plain", "side_plain.py", {"bf16": False}),
+    PLAIN_BF16: Side("plain, bf16", "side_plain.py", {"bf16": True}),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    title: str
+    file: str
     objective: str
     trainer: str
     """TRL's classes, less the `Trainer` or `Config` at the end."""
     hyperparameters: dict[str, float] = field(default_factory=dict)
     """Both libraries know them by these names."""
+    lora: bool = True
+    steps: int = 3
+    """Timed ones, in the whole table."""
+    epochs: int = 1
+    """With several, the whole run is timed, and it has no warm-up."""
     teacher: str | None = None
     score_head: bool = False
     max_new_tokens: int | None = None
     """Set if the objective samples."""
     tuned: dict[str, Side]
-    """Which is fastest depends on the machine, so the fastest that runs counts."""
+    """`tuned` was the fastest in trials. Of those that are run, the fastest counts."""
     speed_over_tuned: float
     speed_over_defaults: float | None = None
     memory_of_defaults: float
 
     def sides(self) -> dict[str, Side]:
-        ours = Side("objectives", "side_objectives.py")
-        return {OURS: ours, **self.tuned, DEFAULTS: Side("TRL defaults")}
+        return WITHOUT_TRL | self.tuned | {DEFAULTS: Side("TRL defaults")}
 
 
 def tuned(variant: str = "", **options: Any) -> dict[str, Side]:
     label = f"TRL tuned, {variant}" if variant else "TRL tuned"
-    return {variant or "tuned": Side(label, options=LEAN | options, environment=KEEP_FREED_MEMORY)}
+    return {variant or TUNED: Side(label, options=LEAN | options, environment=KEEP_FREED_MEMORY)}
 
 
-COMMON_VARIANTS = (
-    tuned()
-    # Larger matrix products, at the price of padding.
-    | tuned("micro-2", micro_batch=2, by_length=True)
-    | tuned("eager", attention="eager")
-    | tuned("compiled", torch_compile=True)
+def variants(**fastest: Any) -> dict[str, Side]:
+    return (
+        tuned(**fastest)
+        # Larger matrix products, at the price of padding.
+        | tuned("micro-2", **fastest | {"micro_batch": 2, "by_length": True})
+        | tuned("eager", **fastest | {"attention": "eager"})
+        | tuned("sdpa", **fastest | {"attention": "sdpa"})
+        | tuned("compiled", **fastest | {"torch_compile": True})
+    )
+
+
+DPO = Benchmark(
+    title="DPO, dialogues",
+    file="hh_helpful_train.jsonl",
+    objective="dpo-sigmoid",
+    trainer="trl.DPO",
+    hyperparameters={"beta": 0.1},
+    tuned=variants() | tuned("unpadded", pad_to_multiple_of=None),
+    speed_over_tuned=3,
+    speed_over_defaults=5,
+    memory_of_defaults=0.25,
 )
 
 BENCHMARKS = {
-    "dpo": Benchmark(
-        objective="dpo-sigmoid",
-        trainer="trl.DPO",
-        hyperparameters={"beta": 0.1},
-        tuned=tuned() | tuned("unpadded", pad_to_multiple_of=None),
+    "dpo": DPO,
+    "dpo-long-prompts": replace(DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2),
+    "dpo-long-answers": replace(
+        DPO, title="DPO, long answers", file="dpo_en_demo.json", steps=2, speed_over_tuned=1.8
+    ),
+    "dpo-full": replace(
+        DPO, title="DPO, full tuning", lora=False, speed_over_tuned=2.2, memory_of_defaults=0.4
+    ),
+    "dpo-epochs": replace(
+        DPO,
+        title="DPO, three epochs",
+        steps=2,
+        epochs=3,
+        tuned=variants(precompute_ref_log_probs=True) | tuned("no-precompute"),
+    ),
+    "reward": Benchmark(
+        title="Reward model",
+        file="hh_helpful_train.jsonl",
+        objective="reward",
+        trainer="trl.Reward",
+        score_head=True,
+        tuned=variants(),
         speed_over_tuned=1.8,
-        speed_over_defaults=5,
-        memory_of_defaults=0.4,
+        memory_of_defaults=0.6,
     ),
     "sft": Benchmark(
+        title="SFT",
+        file="alpaca_en_demo.json",
         objective="sft",
         trainer="trl.SFT",
         # `packing` moves rows between steps, which makes it another job. These pack within a step.
-        tuned=COMMON_VARIANTS
+        tuned=variants()
         | tuned("padding-free-2", micro_batch=2, padding_free=True)
         | tuned("padding-free-4", micro_batch=4, padding_free=True)
         | tuned("padding-free-8", micro_batch=8, padding_free=True),
         speed_over_tuned=1.3,
         memory_of_defaults=0.6,
     ),
-    "reward": Benchmark(
-        objective="reward",
-        trainer="trl.Reward",
-        score_head=True,
-        tuned=COMMON_VARIANTS,
-        speed_over_tuned=1.8,
-        memory_of_defaults=0.6,
-    ),
     "gkd": Benchmark(
+        title="GKD",
+        file="alpaca_en_demo.json",
         objective="gkd",
         trainer="trl.experimental.gkd.GKD",
         hyperparameters={"lmbda": 0.0, "beta": 0.5, "temperature": 1.0},
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
-        tuned=COMMON_VARIANTS,
+        tuned=variants(),
         speed_over_tuned=1.5,
         memory_of_defaults=0.5,
     ),
     "grpo": Benchmark(
+        title="GRPO",
+        file="gsm8k_train.jsonl",
         objective="grpo",
         trainer="trl.GRPO",
         hyperparameters={"num_generations": 8},
         max_new_tokens=64,
+        steps=2,
         # Micro-batches count completions. Sampling always takes the whole step's at once.
-        tuned=tuned(micro_batch=4) | tuned("micro-1") | tuned("micro-8", micro_batch=8),
+        tuned=variants(micro_batch=4)
+        | tuned("micro-1")
+        | tuned("micro-2", micro_batch=2)
+        | tuned("micro-8", micro_batch=8)
+        | tuned("static-cache", micro_batch=4, cache_implementation="static"),
         speed_over_tuned=2,
         memory_of_defaults=0.5,
     ),
