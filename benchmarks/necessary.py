@@ -51,7 +51,7 @@ class Counts:
         return cls(len(nodes), sum(depths.values()), len(outputs), sum(depths[n] for n in outputs))
 
 
-def _forward(config: Any, counts: Counts, rank: int, score_head: bool) -> list[int]:
+def forward_flops(config: Any, counts: Counts, rank: int, score_head: bool) -> list[int]:
     """Of a Llama: operations in its weights, its attention and its adapter."""
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     queries, keys = (
@@ -77,7 +77,7 @@ def step_flops(
 ) -> float:
     """`policy` and `frozen` are configs. Backward is one product for each input that needs it."""
     counts, scoring = Counts.of(sequences, benchmark.score_head), benchmark.score_head
-    weights, attention, adapter = _forward(policy, counts, rank * benchmark.lora, scoring)
+    weights, attention, adapter = forward_flops(policy, counts, rank * benchmark.lora, scoring)
     trained = (2 if benchmark.lora else 3) * weights + 3 * (attention + adapter)
     sampling = weights + attention if benchmark.max_new_tokens else 0
-    return trained + sampling + sum(sum(_forward(each, counts, 0, scoring)) for each in frozen)
+    return trained + sampling + sum(sum(forward_flops(each, counts, 0, scoring)) for each in frozen)

@@ -8,10 +8,8 @@ import objectives_core as oc
 import plain
 from objectives_core.models import head
 from objectives_core.models.layout import Layout
-from support import assert_close, assert_matches, start, take_gradients
+from support import assert_close, assert_matches, needs_cuda, start, take_gradients
 from tiny import COMPLETIONS, PAIRS, VOCABULARY, make_model, nudged
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def check(name, tokenizer, model=None, **options):

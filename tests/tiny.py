@@ -67,7 +67,7 @@ def nudged(model, seed=1):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter += 0.03 * torch.randn(parameter.shape, generator=generator)
+                parameter += 0.03 * torch.randn(parameter.shape, generator=generator).to(parameter)
     return model
 
 

@@ -50,11 +50,13 @@ def digest_of(*paths: Path) -> str:
     return total.hexdigest()
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "objectives"
+
+
 def folder_for(key: str | None, write: Callable[[Path], None], owner: object) -> Path:
     """A folder that `write` has filled, now or earlier. With no cache it lasts as `owner` does."""
-    root = (
-        Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "objectives" / "tokens"
-    )
+    root = cache_root() / "tokens"
     if key is not None:
         with suppress(OSError):  # The cache is read-only or full.
             root.mkdir(parents=True, exist_ok=True)

@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from objectives_core.models.kernels import KERNELS, Bounds
 from objectives_core.models.layout import Segment
 
 _IMPLEMENTATION = "objectives_segments"
@@ -55,7 +56,13 @@ class Attending(ABC):
 class SegmentIndex(Attending):
     """A flat row's segments on the device."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        device: torch.device,
+        fused_in: frozenset[torch.dtype] = frozenset(),
+    ) -> None:
+        """`fused_in`: the precisions whose kernel has passed the self-check."""
         self.queries = [segment.length for segment in segments]
         self.keys = [len(segment.path) for segment in segments]
         paths = np.concatenate([segment.path for segment in segments])
@@ -65,8 +72,25 @@ class SegmentIndex(Attending):
             None if s.sees is None else torch.where(torch.tensor(s.sees, device=device), 0, -inf)
             for s in segments
         ]
+        fusable = fused_in and all(segment.sees is None for segment in segments)
+        self._fused_in = fused_in
+        self._bounds = Bounds.of(self.queries, self.keys, device) if fusable else None
 
     def attend(self, given: Inputs) -> Tensor:
+        kind = given.query.device.type
+        low = torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if low else given.query.dtype
+        causal = given.rule.is_causal and given.softcap is None
+        if self._bounds is None or not causal or dtype not in self._fused_in:
+            return self._one_by_one(given)
+        query, key, value = (
+            x[0].transpose(0, 1).to(dtype) for x in (given.query, given.key, given.value)
+        )
+        if self.gather is not None:
+            key, value = (x.index_select(0, self.gather) for x in (key, value))
+        return KERNELS[kind, dtype](query, key, value, self._bounds, given.scaling)[None]
+
+    def _one_by_one(self, given: Inputs) -> Tensor:
         segments = zip(
             given.query.split(self.queries, dim=2),
             self.keys_by_segment(given.key),

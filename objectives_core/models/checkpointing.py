@@ -5,14 +5,16 @@ transformers' own checkpointing, so the layers are wrapped here.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from objectives_core.models.shortcuts import replacing
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -30,19 +32,9 @@ def layers_to_recompute(mode: str, layers: int, tokens: int, budget: int) -> int
     return layers if mode == "on" else 0
 
 
-@contextmanager
-def recomputing(layers: Sequence[nn.Module], setting: Setting) -> Iterator[None]:
+def recomputing(layers: Sequence[nn.Module], setting: Setting) -> AbstractContextManager[None]:
     """`setting` puts the model back as it is now, for the recomputation during backward."""
-    own_forwards = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
-        layer.forward = partial(_checkpointed, layer.forward, setting)
-    try:
-        yield
-    finally:
-        for layer, own in zip(layers, own_forwards, strict=True):
-            del layer.forward
-            if own is not None:
-                layer.forward = own
+    return replacing({layer: partial(_checkpointed, layer.forward, setting) for layer in layers})
 
 
 def _checkpointed(

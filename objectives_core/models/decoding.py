@@ -8,15 +8,17 @@ from math import inf
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.models.attention import Attending, Inputs, MaskRule, SegmentIndex, capped
+from objectives_core.models.hardware import activation_bytes
 from objectives_core.models.layout import Layout, flatten, split_by_budget
 from objectives_core.models.runner import Runner
 from objectives_core.models.sampling import by_prompt
 from objectives_core.models.scorer import to_its_end
+from objectives_core.models.shortcuts import Operands
 
 # For each attention call: keys and values, `[slots, heads, positions, width]`.
 Cache = list[tuple[Tensor, Tensor]]
@@ -26,6 +28,10 @@ class Flat:
     def __init__(self, runner: Runner, longest: int) -> None:
         self._runner, self._longest, self._head = runner, longest, runner.head(1.0)
         self._cache: Cache = []
+        # A copy of the adapted weights may take half of what training's activations will.
+        size = runner.shortcuts.adapted_weights * runner.limits.dtype.itemsize
+        room = activation_bytes(runner.module.config) * runner.limits.token_budget // 2
+        self._kept: dict[nn.Module, Operands] | None = {} if size <= room else None
 
     def start(self, prompts: Sequence[Ints]) -> Tensor:
         runner, layout = self._runner, self._runner.plan.layout
@@ -39,10 +45,13 @@ class Flat:
         ):
             row = flatten([whole[number] for number in group], layout is Layout.TREE)
             copies = [(slots[number], path) for number, path in zip(group, row.paths, strict=True)]
-            index = SegmentIndex(row.segments, runner.device)
+            index = SegmentIndex(row.segments, runner.device, runner.plan.fused_in)
             prefill = _Prefill(index, self._cache, copies, (len(prompts), self._longest))
-            states = runner.flat_states(row.ids, row.positions, prefill)
-            logits = self._head(states[[path[-1] for path in row.paths]])
+            ends = np.array([path[-1] for path in row.paths])
+            states = runner.flat_states(
+                row.ids, row.positions, prefill, np.unique(ends), self._kept
+            )
+            logits = self._head(states[runner.tensor(ends)])
             last |= {slot: x for (own, _), x in zip(copies, logits, strict=True) for slot in own}
         return torch.stack([last[slot] for slot in range(len(prompts))])
 
@@ -52,7 +61,8 @@ class Flat:
         by_slot = self._slots.argsort()
         positions = self._lengths[by_slot]
         step = _Step(self._cache, self._runner.tensor(positions), int(positions.max()) + 1)
-        states = self._runner.flat_states(np.array(tokens)[by_slot], positions, step)
+        ids = np.array(tokens)[by_slot]
+        states = self._runner.flat_states(ids, positions, step, kept=self._kept)
         self._lengths = self._lengths + 1
         return self._head(states[self._runner.tensor(self._slots)])
 

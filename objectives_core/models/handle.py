@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,9 +22,11 @@ from objectives_core.contract.tokens import (
 from objectives_core.errors import UsageError
 from objectives_core.models import lowering
 from objectives_core.models.gate import Gate
+from objectives_core.models.head import Head
 from objectives_core.models.layout import split_among
 from objectives_core.models.mapping import Argument, map_chunks
-from objectives_core.models.remembering import Remembered, recalled
+from objectives_core.models.recall import Recall
+from objectives_core.models.remembering import Remembered
 from objectives_core.models.runner import Located, Runner, Unverified
 from objectives_core.models.sampler import Sampler
 from objectives_core.models.shared import Shared, Vocabulary
@@ -42,9 +45,11 @@ class Handle(Model):
         # Both by whether there is a graph; results also by temperature.
         self._results: dict[tuple[float, bool], Results] = {}
         self._passes: dict[bool, dict[Hashable, Located]] = {False: {}, True: {}}
+        # The latest pass, if a store answered for it. It runs after all if its states are wanted.
+        self._spared: list[TokenSequence] = []
         self._gate, self._handed_out = Gate(runner, role), False
         self._sampler = Sampler(runner, role, vocabulary, shared)
-        self._memory: tuple[Remembered, str] | None = None
+        self._recall: Recall | None = None
         self._lowered = ""
 
     @property
@@ -60,18 +65,24 @@ class Handle(Model):
     def module(self) -> Any:  # type: ignore[override]
         """Whoever holds it may switch an adapter or move weights, so passes are then not reused."""
         self._handed_out = True
+        if self._recall is not None:
+            self._recall.stop()
         return self.runner.module
 
     def forget(self, *, whole_batch: bool = True) -> None:
         """After a micro-batch a graph is spent. A frozen model's results hold for the batch."""
-        self._passes = {False: {}, True: {}}
+        self._passes, self._spared = {False: {}, True: {}}, []
         if self._trained or self._handed_out or whole_batch:
             self._results.clear()
         if whole_batch:
             self._handed_out = False
+        if whole_batch and self._recall is not None:
+            self._recall.new_batch()
 
-    def remember_in(self, memory: Remembered, fingerprint: str) -> None:
-        self._memory = memory, fingerprint
+    def remember(self, identity: str, passes: Remembered | None, *, any_pass: bool) -> None:
+        """For a frozen model, once its weights are as they will stay."""
+        names = self._role, repr([identity, self._lowered])
+        self._recall = Recall(self.runner, self._shared, names, passes, any_pass=any_pass)
 
     def lower(self, precision: str) -> None:
         """What is probed in float32 is probed first: rounding would fail every probe."""
@@ -94,15 +105,23 @@ class Handle(Model):
             found = self.runner.logprobs(self._locate(sequences), temperature)
             return [found[sequence] for sequence in sequences]
 
-        def remembered(sequences: list[TokenSequence]) -> Sequence[Tensor]:
-            if self._memory is None or self._handed_out:
+        def stored_or_run(sequences: list[TokenSequence]) -> Sequence[Tensor]:
+            begun = {*self._passes[False], *(each.key for each in self._spared)}
+            if recall is None or not begun.isdisjoint(each.key for each in sequences):
                 return run(sequences)
-            (memory, weights), runner = self._memory, self.runner
-            model = repr([weights, self._lowered, runner.plan, runner.limits.dtype, temperature])
-            return [value.to(runner.device) for value in recalled(memory, model, sequences, run)]
+            self._passes[False], self._spared = {}, []
+            found = recall.run(run, temperature, sequences)
+            self._spared = [] if self._passes[False] or not self.runner.plan.squash else sequences
+            return found
 
+        recall = self._recall
+        if recall is not None:
+            asked = [s for field in fields for s in sequences_of(field) if s not in known]
+            known.update(recall.earlier(asked, temperature, self._together))
         with torch.set_grad_enabled(self._with_grad):
-            known.update(self._computed(remembered, fields, but=known))
+            known.update(fresh := self._computed(stored_or_run, fields, but=known))
+        if recall is not None:
+            recall.note(fresh, temperature)
         return tuple(spread(field, self._in_order(field, known)) for field in fields)
 
     def _scores(self, fields: tuple[Tokens, ...]) -> tuple[Tensor, ...]:
@@ -176,6 +195,11 @@ class Handle(Model):
     def _with_grad(self) -> bool:
         return self._trained and torch.is_grad_enabled()
 
+    @property
+    def _together(self) -> bool:
+        shared = self._shared
+        return shared.whole_batch and shared.ranks.count > 1 and not torch.is_grad_enabled()
+
     def _computed(
         self,
         run: Callable[[list[TokenSequence]], Sequence[Tensor]],
@@ -188,7 +212,7 @@ class Handle(Model):
             for row, sequences in zip(rows, rows_of(field), strict=False):
                 row += [s for s in sequences if len(s.scored) and s not in but]
         rows, ranks = [row for row in rows if row], self._shared.ranks
-        together = self._shared.whole_batch and ranks.count > 1 and not torch.is_grad_enabled()
+        together = self._together
         budget, layout = self.runner.limits.token_budget, self.runner.plan.layout
         shares = [
             [list(dict.fromkeys(s for row in group for s in rows[row])) for group in share]
@@ -208,13 +232,17 @@ class Handle(Model):
     def _locate(self, sequences: list[TokenSequence]) -> dict[TokenSequence, Located]:
         """Each sequence's states, from a remembered pass where one covers it."""
         with_grad, found = self._with_grad, {}
+        spared, self._spared = self._spared, []
         if self._handed_out:
             self._passes = {False: {}, True: {}}
-        for each in to_run(sequences):
+        elif not {each.key for each in spared}.isdisjoint(each.key for each in sequences):
+            self._locate(spared)
+        wanted = _spanning(sequences)
+        for each in wanted:
             for passes in [self._passes[True], *([] if with_grad else [self._passes[False]])]:
-                if each.key in passes and len(passes[each.key].path) >= len(each.inputs):
+                if each.key in passes and passes[each.key].covers(each):
                     found[each.key] = passes[each.key]
-        if missing := [each for each in to_run(sequences) if each.key not in found]:
+        if missing := [each for each in wanted if each.key not in found]:
             if not with_grad:
                 self._passes[False] = {}  # Only the latest, or `prepare` would keep them all.
             fresh = {each.key: at for each, at in self.runner.locate(missing).items()}
@@ -257,7 +285,7 @@ class Handle(Model):
     def _logits_of(self, sequences: list[TokenSequence], temperature: float) -> Argument:
         if not sequences:
             width = self.runner.module.config.get_text_config().vocab_size
-            return Argument(self._nothing(width), lambda logits: logits, self._vocabulary)
+            return Argument(self._nothing(width), Head(None), self._vocabulary)
         with torch.set_grad_enabled(self._with_grad):
             states = self._states(sequences, self._locate(sequences))
             return Argument(states, self.runner.head(temperature), self._vocabulary)
@@ -277,6 +305,16 @@ class Handle(Model):
     def _nothing(self, *shape: int) -> Tensor:
         """It keeps a field with nothing scored differentiable, like any other."""
         return torch.zeros(0, *shape, device=self.runner.device, requires_grad=self._with_grad)
+
+
+def _spanning(sequences: list[TokenSequence]) -> list[TokenSequence]:
+    """For those with the same input, one that scores all that they do."""
+    found: dict[Hashable, TokenSequence] = {}
+    for each in sequences:
+        earlier = found.setdefault(each.key, each)
+        if earlier is not each and each.wiring is None:
+            found[each.key] = TokenSequence(each.ids, np.union1d(earlier.scored, each.scored))
+    return list(found.values())
 
 
 def _by_sequence(values: Tensor, sequences: list[TokenSequence]) -> Sequence[Tensor]:

@@ -32,9 +32,14 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device("cuda" if wanted == "cuda" else "cpu")
 
 
+def runs_in(dtype: torch.dtype, device: torch.device) -> bool:
+    always = device.type != "cuda" or dtype != torch.bfloat16
+    return always or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def choose_precision(wanted: str, device: torch.device, config: Any) -> str:
     """`auto` times a matrix product of the model's width in both precisions."""
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if not runs_in(torch.bfloat16, device):
         if wanted == "bf16":
             raise UsageError("--precision bf16: this GPU does not have it. Use --precision fp32.")
         return "fp32"
@@ -61,12 +66,17 @@ def _time_product(rows: int, width: int, dtype: torch.dtype, device: torch.devic
     return min(times)
 
 
+def activation_bytes(config: Any) -> int:
+    """What training keeps for one token."""
+    config = config.get_text_config()
+    return int(_ACTIVATION_BYTES * config.hidden_size * config.num_hidden_layers)
+
+
 def default_token_budget(device: torch.device, policy: Any, shards: int = 1) -> int:
     """On a GPU: what fits in half of the memory that weights and optimizer leave."""
     if device.type != "cuda":
         return _CPU_TOKEN_BUDGET
-    config = policy.config.get_text_config()
-    per_token = _ACTIVATION_BYTES * config.hidden_size * config.num_hidden_layers
+    per_token = activation_bytes(policy.config)
     # A gradient and AdamW's two moments, in float32.
     to_come = 12 * sum(p.numel() for p in policy.parameters() if p.requires_grad) // shards
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -9,6 +9,10 @@ from torch import Tensor, nn
 
 # Logits per chunk: enough rows for an efficient matrix product, and little beside the activations.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+# A trained head keeps the slopes of this many chunks for backward, and recomputes the others.
+_KEPT_CHUNKS = 2
+# A CPU's product is a third faster over this many ids at a time than over a whole vocabulary.
+_CPU_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,52 @@ def measure_squash(module: nn.Module, head: Any) -> Squash | None:
     return squash if fits else None
 
 
+@dataclass(frozen=True)
+class Head:
+    """From states to float32 logits. Matrix products run in the weight's precision."""
+
+    weight: Tensor | None
+    """None: the states are the model's own logits already."""
+    bias: Tensor | None = None
+    squash: Squash = Squash()
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None, squash: Squash, dtype: torch.dtype) -> "Head":
+        return cls(weight.to(dtype), None if bias is None else bias.to(dtype), squash)
+
+    @property
+    def trained(self) -> bool:
+        return any(each is not None and each.requires_grad for each in (self.weight, self.bias))
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.logits((self.linear if torch.is_grad_enabled() else self.product)(states))
+
+    def width(self, states: Tensor) -> int:
+        return states.shape[1] if self.weight is None else len(self.weight)
+
+    def linear(self, states: Tensor) -> Tensor:
+        if self.weight is None:
+            return states.clone()
+        return nn.functional.linear(states.to(self.weight.dtype), self.weight, self.bias)
+
+    def product(self, states: Tensor) -> Tensor:
+        """As `linear` but faster, for use without gradients."""
+        if self.weight is None or not states.is_cpu:
+            return self.linear(states)
+        states = states.to(self.weight.dtype)
+        output = states.new_empty(len(states), len(self.weight))
+        for start in range(0, len(self.weight), _CPU_TILE):
+            ids = slice(start, start + _CPU_TILE)
+            torch.mm(states, self.weight[ids].T, out=output[:, ids])
+        return output if self.bias is None else output.add_(self.bias)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.squash.apply(output.float())
+
+    def by_states(self, by_output: Tensor) -> Tensor:
+        return by_output if self.weight is None else by_output.to(self.weight.dtype) @ self.weight
+
+
 def head_logprobs(
     hidden: Tensor, targets: Tensor, head: nn.Linear, squash: Squash, dtype: torch.dtype
 ) -> Tensor:
@@ -68,33 +118,21 @@ def chunks_of(tokens: int, width: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, tokens, size))
 
 
-class _Chunks:
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, squash: Squash, dtype: torch.dtype
-    ) -> None:
-        self.weight = weight.to(dtype)
-        self._bias = None if bias is None else bias.to(dtype)
-        self._squash = squash
-
-    def over(self, tokens: int) -> Iterator[slice]:
-        return chunks_of(tokens, len(self.weight), self.weight.device)
-
-    def score(self, hidden: Tensor, targets: Tensor, slopes: bool) -> tuple[Tensor, Tensor]:
-        """The log-probs; with `slopes` also their derivative by the head's output, over -scale."""
-        logits = nn.functional.linear(hidden.to(self.weight.dtype), self.weight, self._bias).float()
-        logits, cap = self._squash.apply_(logits), self._squash.cap
-        bend = 1 - (logits / cap).square_() if slopes and cap is not None else None
-        # Not `log_softmax`: on a CPU its running sum drops small terms, 1e-5 nats in every token.
-        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
-        total = logits.exp_().sum(-1, keepdim=True)
-        picked -= total.log()
-        if slopes:
-            logits.div_(total).scatter_(1, targets[:, None], picked.expm1())  # softmax - one-hot
-        return picked[:, 0], logits if bend is None else logits.mul_(bend)
+def _score(head: Head, hidden: Tensor, targets: Tensor, slopes: bool) -> tuple[Tensor, Tensor]:
+    """The log-probs; with `slopes` also their derivative by the head's output, over -scale."""
+    logits, cap = head.squash.apply_(head.product(hidden).float()), head.squash.cap
+    bend = 1 - (logits / cap).square_() if slopes and cap is not None else None
+    # Not `log_softmax`: on a CPU its running sum drops small terms, 1e-5 nats in every token.
+    picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
+    total = logits.exp_().sum(-1, keepdim=True)
+    picked -= total.log()
+    if slopes:
+        logits.div_(total).scatter_(1, targets[:, None], picked.expm1())  # softmax - one-hot
+    return picked[:, 0], logits if bend is None else logits.mul_(bend)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """A frozen head keeps `W[y] - softmax @ W` from forward; a trained one recomputes chunks."""
+    """A frozen head keeps `W[y] - softmax @ W` from forward; a trained one needs the slopes."""
 
     @staticmethod
     def forward(
@@ -107,18 +145,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
         dtype: torch.dtype,
         grad_enabled: bool,
     ) -> Tensor:
-        ctx.trained = any(ctx.needs_input_grad[1:3])
+        ctx.trained = grad_enabled and any(ctx.needs_input_grad[1:3])
         ctx.squash, ctx.dtype = squash, dtype
-        keep = grad_enabled and ctx.needs_input_grad[0] and not ctx.trained
-        chunks = _Chunks(weight, bias, squash, dtype)
+        ctx.chunks = list(chunks_of(len(hidden), len(weight), hidden.device))
+        head, kept = Head.of(weight, bias, squash, dtype), list[Tensor]()
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        directions = torch.empty_like(hidden) if keep else None
-        for rows in chunks.over(len(hidden)):
-            logprobs[rows], slopes = chunks.score(hidden[rows], targets[rows], slopes=keep)
+        frozen = grad_enabled and ctx.needs_input_grad[0] and not ctx.trained
+        directions = torch.empty_like(hidden) if frozen else None
+        for rows in ctx.chunks:
+            keep = ctx.trained and len(kept) < _KEPT_CHUNKS
+            logprobs[rows], slopes = _score(head, hidden[rows], targets[rows], keep or frozen)
+            kept += [slopes.to(dtype)] if keep else []
             if directions is not None:
-                directions[rows] = slopes.to(dtype) @ chunks.weight
+                directions[rows] = head.by_states(slopes)
             del slopes
-        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.trained else (directions,)))
+        saved = (hidden, weight, bias, targets, *kept) if ctx.trained else (directions,)
+        ctx.save_for_backward(*saved)
         return logprobs
 
     @staticmethod
@@ -127,20 +169,20 @@ class _ChunkedLogprobs(torch.autograd.Function):
         upstream = upstream[:, None] * -ctx.squash.scale
         if not ctx.trained:
             return (ctx.saved_tensors[0] * upstream, *[None] * 6)
-        hidden, weight, bias, targets = ctx.saved_tensors
-        chunks = _Chunks(weight, bias, ctx.squash, ctx.dtype)
+        hidden, weight, bias, targets, *kept = ctx.saved_tensors
+        head = Head.of(weight, bias, ctx.squash, ctx.dtype)
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows in chunks.over(len(hidden)):
-            slopes = chunks.score(hidden[rows], targets[rows], slopes=True)[1].mul_(upstream[rows])
+        for rows in ctx.chunks:
+            slopes = kept.pop(0) if kept else _score(head, hidden[rows], targets[rows], True)[1]
+            slopes, weighted = slopes.to(ctx.dtype), (hidden[rows] * upstream[rows]).to(ctx.dtype)
+            by_hidden[rows] = head.by_states(slopes) * upstream[rows]
             if by_bias is not None:
-                by_bias += slopes.sum(0)
-            slopes = slopes.to(ctx.dtype)
-            by_hidden[rows] = slopes @ chunks.weight
+                by_bias += upstream[rows, 0].to(ctx.dtype) @ slopes
             if by_weight is not None and by_weight.dtype == ctx.dtype:
-                by_weight.addmm_(slopes.T, hidden[rows].to(ctx.dtype))
+                by_weight.addmm_(slopes.T, weighted)
             elif by_weight is not None:
-                by_weight += slopes.T @ hidden[rows].to(ctx.dtype)
+                by_weight += slopes.T @ weighted
             del slopes
         return (by_hidden, by_weight, by_bias, *[None] * 4)

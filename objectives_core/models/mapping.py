@@ -9,54 +9,101 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from objectives_core.errors import UsageError
-from objectives_core.models.head import chunks_of
+from objectives_core.models.head import Head, chunks_of
 
 # The function makes several tensors of a chunk's size, and autograd keeps them.
 _TEMPORARIES = 4
+# The head's products want many tokens. The function is fastest on few, which stay in a CPU's cache.
+_PIECES = {"cpu": 32, "cuda": _TEMPORARIES}
 
 
 @dataclass(frozen=True)
 class Argument:
     values: Tensor
     """`[tokens, ...]`: a model's states, or the plugin's own values."""
-    head: Callable[[Tensor], Tensor] | None = None
+    head: Head | None = None
     vocabulary: object = None
     """Logits over the same one are cut to the same width."""
 
 
 def map_chunks(function: Callable[..., Tensor], arguments: Sequence[Argument]) -> Tensor:
     """`[tokens, ...]`: `function` of each argument's logits or values."""
-    with torch.no_grad():
-        full = [(id(a.vocabulary), a.head(a.values[:0]).shape[1]) for a in arguments if a.head]
-    widths = {key: min(n for other, n in full if other == key) for key, _ in full}
-    width = max(widths.values())
+    mapping, values = _Mapping(function, arguments), [argument.values for argument in arguments]
+    if not len(values[0]):
+        return mapping.plainly(*values)
+    results: list[Tensor] = []
+    for parts in [] if mapping.trains_a_head else mapping.split(values, 1):
+        if (result := mapping.with_slopes(parts)) is None:
+            break
+        results.append(result)
+    if (done := sum(map(len, results))) < len(values[0]):
+        rest = mapping.split([each[done:] for each in values], _TEMPORARIES)
+        results += [_recomputed(mapping.plainly, parts) for parts in rest]
+    return torch.cat(results)
 
-    def run(*parts: Tensor) -> Tensor:
-        given = (
-            part if a.head is None else _first_columns(a.head(part), widths[id(a.vocabulary)])
-            for a, part in zip(arguments, parts, strict=True)
+
+class _Mapping:
+    def __init__(self, function: Callable[..., Tensor], arguments: Sequence[Argument]) -> None:
+        self._function, self._arguments = function, arguments
+        full = [(id(a.vocabulary), a.head.width(a.values)) for a in arguments if a.head]
+        self._widths = {key: min(n for other, n in full if other == key) for key, _ in full}
+        self.trains_a_head = torch.is_grad_enabled() and any(
+            argument.head.trained for argument in arguments if argument.head
         )
-        result = function(*given)
-        if not isinstance(result, Tensor) or result.shape[:1] != parts[0].shape[:1]:
+
+    def split(self, values: Sequence[Tensor], fraction: int) -> list[tuple[Tensor, ...]]:
+        """Into parts of this fraction of a chunk."""
+        first, width = values[0], fraction * max(self._widths.values())
+        sizes = [len(first[rows]) for rows in chunks_of(len(first), width, first.device)]
+        return list(zip(*(each.split(sizes) for each in values), strict=True))
+
+    def plainly(self, *parts: Tensor) -> Tensor:
+        pairs = zip(self._arguments, parts, strict=True)
+        return self._finished([a.head.linear(part) if a.head else part for a, part in pairs])
+
+    def with_slopes(self, parts: Sequence[Tensor]) -> Tensor | None:
+        """Differentiate now, while the logits exist, so that backward need not make them again.
+
+        That holds for one value per token that depends on `parts` alone; otherwise None.
+        """
+        moves = [part.requires_grad and torch.is_grad_enabled() for part in parts]
+        with torch.no_grad():
+            pairs = zip(self._arguments, parts, strict=True)
+            outputs = [a.head.product(part) if a.head else part.clone() for a, part in pairs]
+        results, differentiable = [], False
+        for pieces in self.split(outputs, _PIECES[parts[0].device.type]):
+            leaves = [p.detach().requires_grad_(m) for p, m in zip(pieces, moves, strict=True)]
+            # Copies, as the function may write to them and the slopes overwrite the pieces.
+            result = self._finished([leaf.clone() for leaf in leaves])
+            moving = [leaf for leaf in leaves if leaf.requires_grad]
+            slopes: Sequence[Tensor | None] = [None] * len(moving)
+            if result.requires_grad:
+                if result.ndim != 1 or not _depends_only_on(result, moving):
+                    return None
+                slopes = torch.autograd.grad(result.sum(), moving, allow_unused=True)
+                differentiable = True
+            results.append(result.detach())
+            for leaf, slope in zip(moving, slopes, strict=True):
+                leaf.detach().zero_() if slope is None else leaf.detach().copy_(slope)
+        result = torch.cat(results)
+        for argument, part, slope in zip(self._arguments, parts, outputs, strict=True):
+            if differentiable and part.requires_grad:
+                slope = argument.head.by_states(slope) if argument.head else slope
+                result = _Linear.apply(result, part, slope)  # type: ignore[no-untyped-call]
+        return result
+
+    def _finished(self, outputs: Sequence[Tensor]) -> Tensor:
+        given = (
+            _first_columns(a.head.logits(x), self._widths[id(a.vocabulary)]) if a.head else x
+            for a, x in zip(self._arguments, outputs, strict=True)
+        )
+        result = self._function(*given)
+        if not isinstance(result, Tensor) or result.shape[:1] != outputs[0].shape[:1]:
             raise UsageError(
                 "The function given to map_logits must return a tensor with one entry per token, "
                 "as `logits.logsumexp(-1)` is. Reduce over the vocabulary only."
             )
         return result
-
-    first = arguments[0].values
-    if not len(first):
-        return run(*(argument.values for argument in arguments))
-    sizes = [len(first[rows]) for rows in chunks_of(len(first), _TEMPORARIES * width, first.device)]
-    chunks = list(zip(*(argument.values.split(sizes) for argument in arguments), strict=True))
-    if not torch.is_grad_enabled():
-        return torch.cat([run(*parts) for parts in chunks])
-    results: list[Tensor] = []
-    for parts in chunks:
-        if (result := _with_slopes(run, parts)) is None:
-            break
-        results.append(result)
-    return torch.cat(results + [_recomputed(run, parts) for parts in chunks[len(results) :]])
 
 
 def _recomputed(run: Callable[..., Tensor], parts: Sequence[Tensor]) -> Tensor:
@@ -84,26 +131,6 @@ def _first_columns(logits: Tensor, width: int) -> Tensor:
     return logits if logits.shape[1] == width else logits[:, :width]
 
 
-def _with_slopes(run: Callable[..., Tensor], parts: Sequence[Tensor]) -> Tensor | None:
-    """Differentiate now, while the logits exist, so that backward need not make them again.
-
-    That holds for one value per token that depends on `parts` alone; otherwise None.
-    """
-    leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
-    result = run(*leaves)
-    if not result.requires_grad:
-        return result
-    if result.ndim != 1 or not _depends_only_on(result, leaves):
-        return None
-    moving = [(p, leaf) for p, leaf in zip(parts, leaves, strict=True) if p.requires_grad]
-    slopes = torch.autograd.grad(result.sum(), [leaf for _, leaf in moving], allow_unused=True)
-    result = result.detach()
-    for (part, _), slope in zip(moving, slopes, strict=True):
-        if slope is not None:
-            result = _Linear.apply(result, part, slope)  # type: ignore[no-untyped-call]
-    return result
-
-
 class _Linear(torch.autograd.Function):
     """`value` as it is, with the derivative `slope` by `part`, token by token."""
 
@@ -120,7 +147,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _depends_only_on(result: Tensor, leaves: Sequence[Tensor]) -> bool:
-    """False if a trained head, or a tensor that the function closes over, needs a gradient too."""
+    """False if a tensor that the function closes over needs a gradient too."""
     waiting, seen = [result.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is None or node in seen:

@@ -1,6 +1,6 @@
 """The root module: sequences in, the states before the head and what the head makes of them out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,8 +24,9 @@ from objectives_core.models.checkpointing import (
     layers_to_recompute,
     recomputing,
 )
-from objectives_core.models.head import Squash, head_logprobs
+from objectives_core.models.head import Head, Squash, head_logprobs
 from objectives_core.models.layout import FLAT_LAYOUTS, Layout, flatten
+from objectives_core.models.shortcuts import Operands, Shortcuts, replacing
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Plan:
     """None: the model applies its own head."""
     alone_from: int | None = None
     """Sequences this long run alone, as the model's result depends on a pass's longest one."""
+    shortcuts: bool = False
+    fused_in: frozenset[torch.dtype] = frozenset()
+    """The precisions in which one kernel attends for a whole flat row."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,11 @@ class Located:
     states: Tensor
     """What the head is given, or the logits if the model applies its own."""
     path: Ints
+    first: int
+    """The outputs at earlier tokens may be unfinished."""
+
+    def covers(self, sequence: TokenSequence) -> bool:
+        return len(self.path) >= len(sequence.inputs) and self.first <= sequence.sources.min()
 
 
 class Runner(nn.Module):
@@ -63,6 +72,8 @@ class Runner(nn.Module):
         self.module, self.plan, self.limits = module, plan, limits
         self._layers = checkpointable_layers(module)
         self._router_losses: list[Tensor] | None = None
+        self._router_coefficient = router_coefficient(module.config)
+        self.shortcuts = Shortcuts(module, self._layers)
         self._segment_attention = partial(segment_attention, attention_configs(module))
 
     @property
@@ -84,7 +95,8 @@ class Runner(nn.Module):
                 if flat
                 else self._run_padded(together)
             )
-            located.update(zip(together, (Located(states, path) for path in paths), strict=True))
+            for each, path in zip(together, paths, strict=True):
+                located[each] = Located(states, path, int(each.sources.min()) if flat else 0)
         return located
 
     def logprobs(
@@ -105,18 +117,11 @@ class Runner(nn.Module):
             results.update(zip(sequences, parts, strict=True))
         return results
 
-    def head(self, temperature: float) -> Callable[[Tensor], Tensor]:
-        """From some states to their float32 logits."""
+    def head(self, temperature: float) -> Head:
         if self.plan.squash is None:
-            return lambda states: states.float() / temperature
-        linear, dtype = self.module.get_output_embeddings(), self.limits.dtype
-        weight, bias = (
-            linear.weight.to(dtype),
-            None if linear.bias is None else linear.bias.to(dtype),
-        )
-        squash = self.plan.squash.tempered(temperature)
-        product = partial(nn.functional.linear, weight=weight, bias=bias)
-        return lambda states: squash.apply(product(states.to(dtype)).float())
+            return Head(None, squash=Squash().tempered(temperature))
+        linear, squash = self.module.get_output_embeddings(), self.plan.squash.tempered(temperature)
+        return Head.of(linear.weight, linear.bias, squash, self.limits.dtype)
 
     @contextmanager
     def collecting_router_losses(self) -> Iterator[list[Tensor]]:
@@ -162,13 +167,24 @@ class Runner(nn.Module):
         self, sequences: Sequence[TokenSequence], share: bool
     ) -> tuple[Tensor, list[Ints]]:
         row = flatten(sequences, share)
-        index = SegmentIndex(row.segments, self.device)
-        return self.flat_states(row.ids, row.positions, index), row.paths
+        index = SegmentIndex(row.segments, self.device, self.plan.fused_in)
+        ends = [path[s.sources.min() :] for s, path in zip(sequences, row.paths, strict=True)]
+        read = np.unique(np.concatenate(ends))
+        return self.flat_states(row.ids, row.positions, index, read), row.paths
 
-    def flat_states(self, ids: Ints, positions: Ints, attending: Attending) -> Tensor:
+    def flat_states(
+        self,
+        ids: Ints,
+        positions: Ints,
+        attending: Attending,
+        read: Ints | None = None,
+        kept: dict[nn.Module, Operands] | None = None,
+    ) -> Tensor:
+        """See `Shortcuts.forwards` for the last two."""
         tokens = self.tensor(ids[None])
+        some = None if read is None or len(read) == len(ids) else self.tensor(read)
         states = self._states(
-            self._segment_attention,
+            self._setting(self._segment_attention, some, kept),
             input_ids=tokens,
             # With no mask, transformers would guess at a packing from the positions.
             attention_mask=torch.ones_like(tokens),
@@ -182,7 +198,8 @@ class Runner(nn.Module):
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
         inputs = {name: self.tensor(array) for name, array in padded(sequences).items()}
         self._reset_rope()
-        states, width = self._states(nullcontext, **inputs), inputs["input_ids"].shape[1]
+        states = self._states(self._setting(nullcontext), **inputs)
+        width = inputs["input_ids"].shape[1]
         return states, [row * width + np.arange(len(s.ids)) for row, s in enumerate(sequences)]
 
     def _reset_rope(self) -> None:
@@ -191,18 +208,34 @@ class Runner(nn.Module):
             with torch.no_grad():
                 self.module(input_ids=self.tensor(np.ones((1, 1), np.int64)), use_cache=False)
 
-    def _states(self, attention: Setting, **inputs: Any) -> Tensor:
+    def _setting(
+        self,
+        attention: Setting,
+        read: Tensor | None = None,
+        kept: dict[nn.Module, Operands] | None = None,
+    ) -> Setting:
+        wanted = self.plan.shortcuts
+        forwards = self.shortcuts.forwards(self.limits.dtype, read, kept) if wanted else {}
+
+        @contextmanager
+        def setting() -> Iterator[None]:
+            with attention(), replacing(forwards):
+                yield
+
+        return setting
+
+    def _states(self, setting: Setting, **inputs: Any) -> Tensor:
         """Per input token: what the head is given, or the logits if the model makes its own."""
-        with self.autocast(), attention(), self._recomputing(attention, inputs["input_ids"]):
+        with self.autocast(), setting(), self._recomputing(setting, inputs["input_ids"]):
             given = self._before_head(inputs)
         if len(given) != 1 or given[0].shape[:2] != inputs["input_ids"].shape:
             raise NotSupported("it does not give one output per input token")
         return given[0].flatten(0, 1)
 
-    def _recomputing(self, attention: Setting, ids: Tensor) -> AbstractContextManager[None]:
+    def _recomputing(self, setting: Setting, ids: Tensor) -> AbstractContextManager[None]:
         mode = self.limits.checkpointing if torch.is_grad_enabled() else "off"
         count = layers_to_recompute(mode, len(self._layers), ids.numel(), self.limits.token_budget)
-        return recomputing(self._layers[:count], attention)
+        return recomputing(self._layers[:count], setting)
 
     def _before_head(self, inputs: dict[str, Any]) -> list[Tensor]:
         if self.plan.squash is None:
@@ -218,7 +251,7 @@ class Runner(nn.Module):
         return given
 
     def _call(self, inputs: dict[str, Any]) -> Any:
-        coefficient = router_coefficient(self.module.config)
+        coefficient = self._router_coefficient
         if self._router_losses is None or not coefficient:
             return self.module(**inputs, use_cache=False)
         output = self.module(**inputs, use_cache=False, output_router_logits=True)

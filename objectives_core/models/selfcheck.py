@@ -13,7 +13,10 @@ from torch import Tensor
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models.attention import MaskRule, NotSupported
+from objectives_core.models.fusing import kernel_problem
+from objectives_core.models.hardware import runs_in
 from objectives_core.models.head import Squash, measure_squash
+from objectives_core.models.kernels import KERNELS
 from objectives_core.models.layout import FLAT_LAYOUTS, Layout
 from objectives_core.models.runner import Limits, Plan, Runner
 from objectives_core.models.scorer import Scorer, own_scores, token_head
@@ -116,15 +119,19 @@ def values_differ(found: Tensor, expected: Tensor) -> bool:
 
 def choose_plan(module: Any, name: str, fastest: Layout, *, scoring: bool = False) -> Verdict:
     """Step down from `fastest` until the probe agrees with the model's own forward."""
-    with true_float32(next(module.parameters()).device), _visible_head(module, scoring):
+    with true_float32(next(module.parameters()).device), _without_zeros(module, scoring):
         return _step_down(module, name, fastest, _Probe(module, scoring))
 
 
 @contextmanager
-def _visible_head(module: Any, scoring: bool) -> Iterator[None]:
-    """A score head of zeros would hide every difference, so it holds noise for a while."""
+def _without_zeros(module: Any, scoring: bool) -> Iterator[None]:
+    """A score head or an adapter of zeros would hide differences, so it holds noise for a while."""
     backbone = set(base_of(module).base_model.parameters())
-    zeros = [p for p in module.parameters() if scoring and p not in backbone and not p.any()]
+    zeros = [
+        parameter
+        for name, parameter in module.named_parameters()
+        if (".lora_B." in name or (scoring and parameter not in backbone)) and not parameter.any()
+    ]
     originals = [parameter.data for parameter in zeros]
     for parameter in zeros:
         noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
@@ -149,6 +156,12 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 
 def _step_down(module: Any, name: str, fastest: Layout, probe: _Probe) -> Verdict:
+    def runner(plan: Plan) -> Runner:
+        return (Scorer if probe.scoring else Runner)(module, plan, FLOAT32)
+
+    def disagreement(plan: Plan) -> str | None:
+        return _disagreement(probe, runner(plan), expected)
+
     expected = _own_reading(probe, name)
     obstacle = obstacle_to_flat_rows(module)
     if not probe.scoring:
@@ -162,13 +175,30 @@ def _step_down(module: Any, name: str, fastest: Layout, probe: _Probe) -> Verdic
         # A classifier's own pooling knows nothing of a flat row.
         heads = [squash] if probe.scoring and layout in FLAT_LAYOUTS else [squash, None]
         for plan in [] if problem else dict.fromkeys(Plan(layout, head) for head in heads):
-            runner = (Scorer if probe.scoring else Runner)(module, plan, FLOAT32)
-            problem = _disagreement(probe, runner, expected)
-            if problem is None:
-                plan = replace(plan, alone_from=_length_matters_from(module.config))
-                return Verdict(plan, _reasons(refused, plan, probe.scoring))
+            # With the shortcuts first: they are nearly always exact, and one probe is then enough.
+            if (doubt := disagreement(replace(plan, shortcuts=True))) is None:
+                plan = replace(plan, shortcuts=True)
+            elif (problem := disagreement(plan)) is not None:
+                continue
+            plan, unfused = _with_kernels(runner(plan), disagreement)
+            plan = replace(plan, alone_from=_length_matters_from(module.config))
+            slower = [f"no shortcuts, as with them {doubt}"] if doubt else []
+            return Verdict(plan, [*_reasons(refused, plan, probe.scoring), *slower, *unfused])
         refused.setdefault(str(problem), []).append(layout)
     raise UsageError(f"{name} cannot be run exactly: {problem}. Use another model.")
+
+
+def _with_kernels(
+    runner: Runner, disagreement: Callable[[Plan], str | None]
+) -> tuple[Plan, list[str]]:
+    """The plan with each fused kernel that is exact, and why any other is not."""
+    plan, device = runner.plan, runner.device
+    offered = [dtype for kind, dtype in KERNELS if kind == device.type and runs_in(dtype, device)]
+    problems = {d: kernel_problem(runner, d) for d in offered if plan.layout in FLAT_LAYOUTS}
+    fused = replace(plan, fused_in=frozenset(d for d, why in problems.items() if why is None))
+    if fused.fused_in and (problem := disagreement(fused)):
+        return plan, [f"no fused attention, as with it {problem}"]
+    return fused, [f"no fused attention in {d}, as {why}" for d, why in problems.items() if why]
 
 
 def _reasons(refused: dict[str, list[Layout]], plan: Plan, scoring: bool) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from objectives_core.models.ranks import Ranks
+from objectives_core.models.remembering import FirstValues
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,11 @@ class Vocabulary:
 class Shared:
     warn: Callable[[str], None]
     ranks: Ranks
+    first_values: FirstValues | None = None
+    """Set by a loop that saves them in its checkpoints."""
     # The rest is set for each batch.
+    drawn: frozenset[bytes] = frozenset()
+    """The keys of its sequences as they came from the data, before `prepare`."""
     updates: int = 0
     whole_batch: bool = False
     """Every rank makes the same requests, so each can do a part."""

@@ -10,7 +10,10 @@ from torch import nn
 
 from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError
+from objectives_core.models.sharding import local_part
 from objectives_core.models.sources import base_of, is_peft_model
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def mark_own_base(module: Any) -> None:
@@ -66,6 +69,22 @@ def fingerprint(module: Any, *, whole: bool = False) -> str:
             values = _plain(parameter.detach()).flatten()
             digest.update(values[:: len(values) // 4093 + 1].cpu().float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def row_sums(module: Any) -> torch.Tensor:
+    """Of the bits of this rank's weights. Unlike a sample, they change with any single one."""
+    saved = (
+        buffer
+        for part in module.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    )
+    sums = []
+    for tensor in map(local_part, (each.detach() for each in (*module.parameters(), *saved))):
+        if type(tensor) is torch.Tensor:  # A quantised one cannot be edited in place.
+            bits = torch.atleast_2d(tensor).view(_INTEGERS[tensor.element_size()])
+            sums.append(bits.sum(-1, dtype=bits.dtype).flatten().int())
+    return torch.cat([each.to(sums[0].device) for each in sums])
 
 
 def is_frozen(name: str, needs: Needs) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from objectives_core.contract.objective import PARAMETERS, POLICY, REFERENCE, method, roles
+from objectives_core.data.cache import cache_root
 from objectives_core.errors import UsageError
-from objectives_core.models import adapters, hardware, loading, lowering, sources, weights
+from objectives_core.models import adapters, hardware, loading, lowering, sources, stored, weights
 from objectives_core.models.handle import Handle
 from objectives_core.models.layout import Layout
 from objectives_core.models.ranks import Ranks
@@ -42,7 +43,9 @@ def assemble(
     precision = hardware.choose_precision(settings.precision, device, inputs.models[POLICY].config)
     modules = _loaded(inputs, settings, device, display, ranks)
     fingerprints = {role: weights.fingerprint(module) for role, module in modules.items()}
-    ranks.require_same([weights.fingerprint(modules[POLICY], whole=True), fingerprints], "weights")
+    if ranks.count > 1:
+        with_adapter = weights.fingerprint(modules[POLICY], whole=True)
+        ranks.require_same([with_adapter, fingerprints], "weights")
 
     sharded = wants_sharding(settings.parallel, ranks)
     fitting = hardware.default_token_budget(device, modules[POLICY], ranks.count if sharded else 1)
@@ -63,8 +66,8 @@ def assemble(
         own = inputs.own_tokenizers.get(role)
         vocabulary = common if own is None else _own_vocabulary(own, module)
         handles[role] = Handle(runner, role, vocabulary, shared, trained=role == POLICY)
-        if role != POLICY and remembered is not None:
-            handles[role].remember_in(remembered, fingerprints[role])
+    frozen = [role for role in modules if role != POLICY]
+    names = {role: stored.identity(modules[role], device) for role in frozen}
     if settings.frozen_precision != "fp32":
         _lower_the_frozen(handles, settings.frozen_precision, sharded, display)
     for reward in inputs.rewards:
@@ -76,6 +79,12 @@ def assemble(
         if any(isinstance(handle.runner, Unverified) for handle in handles.values()):
             raise UsageError(f"{inputs.objective.name} runs a model itself. Use --parallel ddp.")
         ranks.pace = Sharding(list(modules.values()), ranks, device)
+    for role in frozen:
+        passes = remembered
+        from_files = inputs.models.get(role, inputs.models[POLICY]).loaded is None
+        if passes is None and from_files and not weights.is_quantised(modules[role]):
+            passes = stored.StoredPasses(cache_root() / "passes" / f"{names[role]}.sqlite")
+        handles[role].remember(names[role], passes, any_pass=remembered is not None)
     return Engine(
         inputs.objective, handles, shared, settings.seed, inputs.rewards, parameters, fingerprints
     )

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from objectives_core.contract.schema import Schema
-from objectives_core.contract.tokens import Tokens, TokenSequence, part_of, rows_of, to_run
+from objectives_core.contract.tokens import (
+    Tokens,
+    TokenSequence,
+    part_of,
+    rows_of,
+    sequences_of,
+    to_run,
+)
 from objectives_core.data.table import TokenTable
 from objectives_core.errors import UsageError
 
@@ -55,6 +62,11 @@ def hold_out(rows: Split, share: float, seed: int) -> tuple[Split, Split]:
 
 def _values(batch: Schema) -> dict[str, Any]:
     return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+
+
+def sequences_in(batch: Schema) -> list[TokenSequence]:
+    fields = (value for value in _values(batch).values() if isinstance(value, Tokens))
+    return [sequence for field in fields for sequence in sequences_of(field)]
 
 
 def sequences_by_row(batch: Schema) -> list[list[TokenSequence]]:

@@ -31,9 +31,10 @@ from objectives_core.errors import NotFiniteError, TrainingError, UsageError, na
 from objectives_core.models.handle import Handle
 from objectives_core.models.layout import split_among
 from objectives_core.models.ranks import Ranks
+from objectives_core.models.remembering import key_of
 from objectives_core.models.sharding import Sharding
 from objectives_core.models.shared import Shared
-from objectives_core.training.batches import Split, micro_batch, sequences_by_row
+from objectives_core.training.batches import Split, micro_batch, sequences_by_row, sequences_in
 from objectives_core.training.reward_lookup import Reward
 from objectives_core.training.rewarding import Judge
 from objectives_core.training.seeding import others_seeded, seeded
@@ -197,6 +198,7 @@ class Engine:
         return {STATE: state, REWARDS: judge, PARAMETERS: self.parameters} | self.models
 
     def _prepare(self, batch: Schema, given: dict[str, Any]) -> Schema:
+        self.shared.drawn = frozenset(key_of([each]) for each in sequences_in(batch))
         self.shared.whole_batch = True
         try:
             with torch.no_grad():

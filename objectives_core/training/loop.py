@@ -11,6 +11,7 @@ from typing import Any
 from objectives_core.contract.objective import Objective, steps_per_batch
 from objectives_core.contract.schema import Schema
 from objectives_core.errors import NotFiniteError, TrainingError, UsageError, name_rows
+from objectives_core.models.remembering import FirstValues
 from objectives_core.settings import TrainSettings
 from objectives_core.training.batches import Split
 from objectives_core.training.engine import Engine
@@ -50,6 +51,10 @@ class Loop:
     """The completions that were rewarded in the last step."""
     kept: dict[str, Snapshot] = field(default_factory=dict)
     """All but weights and moments, as the last step left it. Empty during an update."""
+    first_values: FirstValues = field(default_factory=FirstValues)
+
+    def __post_init__(self) -> None:
+        self.engine.shared.first_values = self.first_values
 
     @staticmethod
     def check(inputs: Inputs, settings: TrainSettings) -> None:
@@ -92,6 +97,7 @@ class Loop:
 
     def _undo(self) -> None:
         self.optimizer.clear_gradients()
+        self.first_values.discard_step()
         self.restore({name: kept.values(self.engine.device) for name, kept in self.kept.items()})
 
     def _gradient(self, batch: Schema, passes: int) -> dict[str, float]:
@@ -112,6 +118,8 @@ class Loop:
         self.reused = values["batch"]
 
     def keep(self) -> None:
+        self.first_values.end_step(self.engine.ranks)
+        self.engine.shared.drawn = frozenset()  # A run that resumes here would not know them.
         self.kept = {
             "state": Snapshot.of(self.engine.state, "state"),
             "batch": Snapshot.of(self.reused, "The batch from `prepare`"),

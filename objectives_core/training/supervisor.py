@@ -20,7 +20,7 @@ from objectives_core.training.interruption import Interruption, stop_as
 from objectives_core.training.loop import Loop, steps_per_epoch
 from objectives_core.training.measures import Measuring, evaluated
 from objectives_core.training.result import save_result
-from objectives_core.training.state import load_values
+from objectives_core.training.state import Snapshot, load_values
 
 _SECONDS_BETWEEN_CHECKPOINTS = 15 * 60
 
@@ -46,6 +46,8 @@ class Supervisor:
         values = {name: load_values(checkpoint.path, name, loop.engine.device) for name in names}
         loop.optimizer.restore(checkpoint.tensors(), values["optimizer"])
         loop.restore(values)
+        if (checkpoint.path / "frozen.json").is_file():  # Version 0.3 wrote none.
+            loop.first_values.restore(load_values(checkpoint.path, "frozen", loop.engine.device))
         loop.step = self._saved_step = self._reported_step = checkpoint.facts["step"]
         self._owed = checkpoint.facts["owed"]
 
@@ -94,7 +96,8 @@ class Supervisor:
             "log_bytes": self._owed["log_bytes"] if self._owed else self.folder.log_sizes(),
             "owed": self._owed,
         }
-        if self.checkpoints.save(facts, loop.optimizer.tensors(), loop.kept):
+        frozen = {"frozen": Snapshot.of(loop.first_values.saved(), "The frozen models' values")}
+        if self.checkpoints.save(facts, loop.optimizer.tensors(), loop.kept | frozen):
             self._saved_step = loop.step
 
     def _save_what_is_sound(self) -> None:

@@ -1,0 +1,224 @@
+"""A frozen model runs once on each row of the data, and what is kept never goes stale."""
+
+import itertools
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import objectives_core as oc
+from objectives_core.models import remembering
+from objectives_core.models.runner import Runner
+from objectives_core.testing.tiny import tiny_reward
+from support import assert_close
+from tiny import PAIRS, PROMPTS, make_model, make_tokenizer
+
+ROWS = PAIRS[:4]
+
+
+class Passes(oc.Callback):
+    """How many sequences frozen models ran in each step."""
+
+    def __init__(self):
+        self.count, self.by_step = 0, []
+
+    def record(self, step):
+        self.by_step.append(self.count)
+        self.count = 0
+
+
+@pytest.fixture
+def train(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    locate, numbers, counting = Runner.locate, itertools.count(), []
+
+    def counted(runner, sequences):
+        # The self-check has a budget of its own.
+        if runner.limits.token_budget == 999 and not any(
+            p.requires_grad for p in runner.parameters()
+        ):
+            counting[-1].count += len(sequences)
+        return locate(runner, sequences)
+
+    def run(objective="dpo-sigmoid", callback=(), **options):
+        counting.append(Passes())
+        defaults = {"model": model_folder, "data": ROWS, "steps": 6, "batch_size": 2, "seed": 3}
+        defaults |= {"learning_rate": 1e-2, "schedule": "constant", "warmup_steps": 0}
+        defaults |= {"token_budget": 999, "device": "cpu", "quiet": True}
+        defaults |= {"output": tmp_path / str(next(numbers)), "callback": [counting[-1], *callback]}
+        run = oc.train(objective, **defaults | options)
+        return [step["loss"] for step in run.metrics], counting[-1].by_step
+
+    monkeypatch.setattr(Runner, "locate", counted)
+    return run
+
+
+@pytest.fixture
+def without_memory(train, monkeypatch):
+    def run(*args, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr("objectives_core.models.handle.Handle.remember", lambda *_, **__: None)
+            return train(*args, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True}, {"backend": "transformers"}], ids=str)
+def test_later_epochs_in_another_order_skip_the_reference(options, train, without_memory):
+    losses, passes = train(**options)
+    expected, every = without_memory(**options)
+    assert (passes, every) == ([4, 4, 0, 0, 0, 0], [4] * 6)
+    assert_close(losses, expected)
+
+
+def test_a_sweep_skips_it_and_no_bit_depends_on_the_cache(train, tmp_path):
+    train(set={"beta": 0.5}, steps=1)
+    train(batch_size=3)
+    partly, fully = train(), train()
+    shutil.rmtree(tmp_path / "cache")
+    cold = train()
+    assert [passes[:2] for _, passes in (cold, partly, fully)] == [[4, 4], [0, 4], [0, 0]]
+    assert cold[0] == partly[0] == fully[0]
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_resuming_needs_no_cache(stop, train, tmp_path):
+    whole, passes = train()
+    train(output=tmp_path / "run", steps=stop, save_every=stop)
+    shutil.rmtree(tmp_path / "cache")
+    assert train(output=tmp_path / "run", resume=True) == (whole, passes[stop:])
+
+
+def test_a_checkpoint_without_these_values_resumes(train, tmp_path):
+    whole, _ = train()
+    train(output=tmp_path / "run", steps=3, save_every=3)
+    (folder,) = (tmp_path / "run" / "checkpoints").iterdir()
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    for name in ("frozen.json", "frozen.safetensors"):
+        (folder / name).unlink()
+        del manifest["crc32"][name]
+    (folder / "checkpoint.json").write_text(json.dumps(manifest))
+    assert_close(train(output=tmp_path / "run", resume=True)[0], whole)
+
+
+@pytest.mark.parametrize("change", ["one weight", "two rows", "config", "precision", "frozen"])
+def test_another_reference_finds_nothing(change, train, tmp_path):
+    folder = tmp_path / "reference"
+    make_model(seed=1).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    assert [train(reference=folder, steps=1)[1] for _ in range(2)] == [[4], [0]]
+    weights, config = load_file(folder / "model.safetensors"), folder / "config.json"
+    if change == "one weight":
+        weights["lm_head.weight"][0, 1] += 1  # Not one that the fingerprint samples.
+    elif change == "two rows":
+        weights["lm_head.weight"][[3, 6]] = weights["lm_head.weight"][[6, 3]]
+    elif change == "config":
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
+    save_file({k: v.clone() for k, v in weights.items()}, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    options = {"precision": {"precision": "bf16"}, "frozen": {"frozen_precision": "bf16"}}
+    assert train(reference=folder, steps=1, **options.get(change, {}))[1] == [4]
+
+
+@pytest.mark.parametrize("damage", ["file", "values", "folder"])
+def test_a_damaged_cache_is_passed_over(damage, train, tmp_path):
+    expected = train(steps=2)
+    (path,) = (tmp_path / "cache").rglob("*.sqlite")
+    if damage == "file":
+        path.write_bytes(b"not a database" * 99)
+    elif damage == "values":
+        with closing(sqlite3.connect(path)) as file, file:
+            file.execute("UPDATE passes SET data = zeroblob(length(data))")
+    else:
+        shutil.rmtree(path.parent)
+        path.parent.write_text("")
+    assert train(steps=2) == expected
+
+
+def test_a_reference_that_a_callback_moves_is_run_again(train, without_memory):
+    def losses(run):
+        reference = make_model(seed=1)
+
+        class Moves(oc.Callback):
+            def record(self, step):
+                if step.metrics["step"] == 3:
+                    reference.model.layers[0].mlp.up_proj.weight.data[0, 1] += 5
+
+        return run(reference=reference, callback=[Moves()])
+
+    (found, passes), (expected, _) = losses(train), losses(without_memory)
+    assert passes == [4, 4, 0, 4, 4, 4]
+    assert_close(found, expected)
+
+
+class Gap(oc.Objective):
+    name, schema = "gap", oc.Pairs
+
+    def loss(self, batch, policy, reference):
+        gap = policy.logprobs(batch.chosen) - self.base(batch, reference)
+        return oc.Loss.per_token(gap.square(), batch.chosen)
+
+
+class Rescaling(Gap):
+    def prepare(self, batch, reference, state):
+        state["steps"] = state.get("steps", 0) + 1
+        if state["steps"] == 3:
+            reference.module.model.norm.variance_epsilon = 0.5
+        return batch
+
+    def base(self, batch, reference):
+        return reference.logprobs(batch.chosen)
+
+
+class Tempered(Gap):
+    def base(self, batch, reference):
+        return reference.logprobs(batch.chosen) - reference.logprobs(batch.chosen, temperature=2)
+
+
+class WithStates(Gap):
+    def base(self, batch, reference):
+        chosen, _ = reference.logprobs(batch.chosen, batch.rejected)
+        return chosen + reference.hidden_states(batch.chosen)[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("objective", "cold", "warm"),
+    [
+        (Rescaling, [2] * 4, [0, 0, 2, 2]),
+        (Tempered, [2, 2, 0, 0], [2, 2, 0, 0]),
+        (WithStates, [4, 4, 2, 2], [4, 4, 2, 2]),
+    ],
+)
+def test_other_uses_of_the_reference(objective, cold, warm, train, without_memory):
+    first, second = (train(objective(), steps=4) for _ in range(2))
+    assert (first, second) == ((first[0], cold), (first[0], warm))
+    assert_close(first[0], without_memory(objective(), steps=4)[0])
+
+
+def test_samples_and_models_in_memory_are_not_stored(train, tmp_path):
+    options = {"max_new_tokens": 3, "num_generations": 2, "beta": 0.1}
+    assert all(train("grpo", data=PROMPTS, reward=tiny_reward, set=options, steps=4)[1])
+    assert train(model=make_model(), tokenizer=make_tokenizer(), steps=3)[1] == [4, 4, 0]
+    assert not list((tmp_path / "cache").rglob("*.sqlite"))
+
+
+def test_rows_beyond_the_room_are_computed_again(train, monkeypatch, without_memory):
+    monkeypatch.setattr(remembering, "_MOST_BYTES", 600)
+    losses, passes = train(model=make_model(), tokenizer=make_tokenizer())
+    assert sum(passes[2:4]) == sum(passes[4:]) == 5
+    assert_close(losses, without_memory(model=make_model(), tokenizer=make_tokenizer())[0])
+
+
+def test_values_are_float32_tensors_that_a_loss_may_change(train):
+    class Changing(Gap):
+        def base(self, batch, reference):
+            found = reference.logprobs(batch.chosen)
+            assert found.dtype == torch.float32
+            return found.mul_(2)
+
+    losses, _ = train(Changing(), batch_size=4, learning_rate=0, steps=3)
+    assert_close(losses, [losses[0]] * 3)
