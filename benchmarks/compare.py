@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from chart import chart
-from job import MODEL, Job
+from job import MODEL, Job, Measurement
 from processes import measure, run_script
 from report import Report
 from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16, TUNED, WITHOUT_TRL
@@ -27,7 +27,7 @@ _TAKING_TURNS = 3
 def run_job(job: Job, names: list[str], *, quick_defaults: bool) -> Iterator[Report]:
     """A report after each group of sides, so that one that fails does not lose the others."""
     benchmark = BENCHMARKS[job.benchmark]
-    sides, results = benchmark.sides(), {}
+    sides, results = benchmark.sides(), dict[str, Measurement]()
     # This project first, as the others train on its samples. Under `auto` it draws others.
     groups = [
         [name for name in sides if name in names and name not in (AUTO, PLAIN_BF16, DEFAULTS)],

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from table import BENCHMARKS
+
 Row = dict[str, Any]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
@@ -51,8 +53,9 @@ class Job:
             return timed[timed.index(longest) // size * size :][:size]
         if not self.warm_up_steps:
             return timed
-        # Short rows save time, and one long one makes the process touch all the memory it needs.
-        rest.sort(key=length)
+        if BENCHMARKS[self.benchmark].brief_warm_up:
+            rest.sort(key=length)
+        # A row as long as any makes the process touch all the memory that it will need.
         long = min(rest[size - 1 :], key=lambda row: abs(length(row) - length(longest)))
         return [*rest[: size - 1], long, *timed]
 

@@ -38,6 +38,8 @@ class Benchmark:
     lora: bool = True
     steps: int = 3
     """Timed ones, in the whole table."""
+    brief_warm_up: bool = False
+    """On the file's shortest rows, where one long row fills a micro-batch."""
     epochs: int = 1
     """With several, the whole run is timed, and it has no warm-up."""
     teacher: str | None = None
@@ -84,9 +86,16 @@ DPO = Benchmark(
 
 BENCHMARKS = {
     "dpo": DPO,
-    "dpo-long-prompts": replace(DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2),
+    "dpo-long-prompts": replace(
+        DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2, brief_warm_up=True
+    ),
     "dpo-long-answers": replace(
-        DPO, title="DPO, long answers", file="dpo_en_demo.json", steps=2, speed_over_tuned=1.8
+        DPO,
+        title="DPO, long answers",
+        file="dpo_en_demo.json",
+        steps=2,
+        brief_warm_up=True,
+        speed_over_tuned=1.8,
     ),
     "dpo-full": replace(
         DPO, title="DPO, full tuning", lora=False, speed_over_tuned=2.2, memory_of_defaults=0.4

@@ -46,19 +46,22 @@ def test_only_a_plain_adapter_is_fused(options, fused, pefts_calls, tokenizer):
     assert not any("forward" in vars(part) for part in model.modules())
 
 
-@pytest.mark.parametrize("change", ["hook", "scale", "disable", "second"])
-def test_an_adapter_that_changes_after_the_self_check_is_followed(change, tokenizer):
+@pytest.mark.parametrize("change", ["hook", "layer's hook", "scale", "disable", "second"])
+@pytest.mark.parametrize("name", ["up_proj", "down_proj"])
+def test_an_adapter_that_changes_after_the_self_check_is_followed(name, change, tokenizer):
     engine, batch = start("sft", make_model(), COMPLETIONS, lora=True)
     model = engine.policy.module
-    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    layer = model.get_base_model().model.layers[0].mlp.get_submodule(name)
     if change == "hook":
         layer.lora_A["default"].register_forward_hook(lambda _, __, out: out.tanh() * 3)
+    elif change == "layer's hook":
+        layer.register_forward_hook(lambda _, __, out: out.tanh() * 3)
     elif change == "scale":
         layer.scale_layer(5)
     elif change == "disable":
         layer.enable_adapters(False)
     else:
-        model.add_adapter("second", LoraConfig(target_modules=["up_proj"]))
+        model.add_adapter("second", LoraConfig(target_modules=[name]))
         model.base_model.set_adapter(["default", "second"])
     sft_matches(engine, batch, tokenizer)
 
@@ -70,6 +73,24 @@ def test_a_wrong_fused_adapter_is_found_though_the_adapter_is_zero(monkeypatch, 
     assert "no shortcuts, as with them log-probs differ" in capsys.readouterr().err
     assert not any(p.any() for n, p in engine.policy.module.named_parameters() if "lora_B" in n)
     sft_matches(engine, batch, tokenizer)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_new", "prelu"])
+def test_a_gated_mlp_keeps_two_wide_tensors(activation, lora, tokenizer):
+    model = make_model(hidden_act=activation, mlp_bias=True, intermediate_size=77)
+    engine, batch = start("sft", model, COMPLETIONS, lora=lora, layout="plain")
+    sft_matches(engine, batch, tokenizer)
+    wide = []
+
+    def pack(tensor):
+        wide.extend([tensor] if tensor.shape[-1:] == (77,) and tensor.numel() > 77 * 77 else [])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        engine.policy.logprobs(batch.completion)
+    # An activation with a weight of its own is left to autograd.
+    assert (len({tensor.data_ptr() for tensor in wide}) == 2 * 2) == (activation != "prelu")
 
 
 def test_the_last_mlp_runs_only_on_the_tokens_that_are_read():

@@ -18,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # Casts and the parts that stay in float32 eat a smaller gain.
 _BF16_MIN_SPEEDUP = 1.5
 # Enough rows for a CPU's matrix products to reach their full rate.
-_CPU_TOKEN_BUDGET = 512
+_CPU_TOKEN_BUDGET = 1024
 # What a decoder layer keeps for backward in float32, per token and unit of hidden size.
 _ACTIVATION_BYTES = 100
 

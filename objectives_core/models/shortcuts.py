@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.modules import module as every_module
 
+from objectives_core.models.gated import GatedProjection, is_gated
+
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 """An adapted layer's weight and bias, and its adapter's two matrices unless they are merged."""
@@ -24,15 +26,16 @@ def replacing(forwards: Forwards) -> Iterator[None]:
     try:
         yield
     finally:
-        for part, forward in zip(forwards, own, strict=True):
+        for part, before in zip(forwards, own, strict=True):
             del vars(part)["forward"]
-            if forward is not None:
-                vars(part)["forward"] = forward
+            if before is not None:
+                vars(part)["forward"] = before
 
 
 class Shortcuts:
     def __init__(self, module: Any, layers: Sequence[nn.Module]) -> None:
         self._adapted = [part for part in module.modules() if type(part) is lora.Linear]
+        self._gated: list[Any] = [part for part in module.modules() if is_gated(part)]
         # A router's balancing loss reads every token.
         routed = hasattr(module.config.get_text_config(), "output_router_logits")
         last = getattr(layers[-1], "mlp", None) if layers and not routed else None
@@ -56,8 +59,15 @@ class Shortcuts:
                 for layer in self._adapted
                 if (name := _plain_adapter(layer)) is not None
             }
-        if read is not None and self._last_mlp is not None:
-            found[self._last_mlp] = partial(_only_at, self._last_mlp.forward, read)
+            for mlp in self._gated if torch.is_grad_enabled() else ():
+                down = mlp.down_proj
+                plain = _bare(down) or (down in found and _unwatched(down))
+                if plain and _unwatched(mlp.act_fn) and "forward" not in vars(mlp):
+                    found[mlp] = partial(
+                        _gated, mlp, _plain_adapter(down) if down in found else None, dtype
+                    )
+        if read is not None and (last := self._last_mlp) is not None:
+            found[last] = partial(_only_at, found.get(last, last.forward), read)
         return found
 
 
@@ -87,9 +97,31 @@ def _plain_adapter(layer: Any) -> str | None:
 
 
 def _bare(part: Any) -> bool:
+    """A quantised weight is of another type. So is a sharded one, but not while its layer runs."""
+    weight = part.weight if type(part) is nn.Linear else None
+    return (type(weight) is nn.Parameter or hasattr(weight, "full_tensor")) and _unwatched(part)
+
+
+def _unwatched(part: Any) -> bool:
     hooked = part._forward_hooks or part._forward_pre_hooks
-    hooked = hooked or part._backward_hooks or part._backward_pre_hooks
-    return type(part) is nn.Linear and not hooked and "forward" not in vars(part)
+    return not (
+        hooked or part._backward_hooks or part._backward_pre_hooks or "forward" in vars(part)
+    )
+
+
+def _runs_in(inputs: Tensor) -> torch.dtype:
+    kind = inputs.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+
+
+def _gated(mlp: Any, name: str | None, dtype: torch.dtype, states: Tensor) -> Any:
+    if _runs_in(states) != dtype:
+        return type(mlp).forward(mlp, states)
+    gate, value = (part(states).flatten(0, -2) for part in (mlp.gate_proj, mlp.up_proj))
+    scale = 0 if name is None else mlp.down_proj.scaling[name]
+    operands = _operands(mlp.down_proj, name, dtype)
+    found = GatedProjection.apply(gate, value, *operands, scale, mlp.act_fn)  # type: ignore[no-untyped-call]
+    return found.unflatten(0, states.shape[:-1])
 
 
 def _adapted(
@@ -102,10 +134,7 @@ def _adapted(
     **named: Any,
 ) -> Any:
     """The adapter's product adds into the base's, which spares peft's casts and two passes."""
-    kind = inputs.device.type
-    low = torch.is_autocast_enabled(kind)
-    expected = torch.get_autocast_dtype(kind) if low else inputs.dtype
-    if more or named or expected != dtype or type(layer.base_layer.weight) is not nn.Parameter:
+    if more or named or _runs_in(inputs) != dtype:
         return lora.Linear.forward(layer, inputs, *more, **named)
     if kept is not None and layer not in kept:
         kept[layer] = _lasting(_operands(layer, name, dtype), layer.scaling[name])
@@ -117,10 +146,12 @@ def _adapted(
     return found.view(*inputs.shape[:-1], len(weight))
 
 
-def _operands(layer: Any, name: str, dtype: torch.dtype) -> Operands:
-    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    bias = None if base.bias is None else base.bias.to(dtype)
-    return base.weight.to(dtype), bias, down.weight.to(dtype), up.weight.to(dtype)
+def _operands(layer: Any, name: str | None, dtype: torch.dtype) -> Operands:
+    base = layer if name is None else layer.base_layer
+    weight, bias = base.weight.to(dtype), None if base.bias is None else base.bias.to(dtype)
+    if name is None:
+        return weight, bias, None, None
+    return weight, bias, layer.lora_A[name].weight.to(dtype), layer.lora_B[name].weight.to(dtype)
 
 
 def _lasting(operands: Operands, scale: float) -> Operands:

@@ -32,7 +32,7 @@ def identity(module: Any, device: torch.device) -> str:
             for c in getattr(module, "peft_config", {}).values()
         ],
         weights.fingerprint(module, whole=True),
-        hashlib.sha256(weights.row_sums(module).cpu().numpy()).hexdigest(),
+        hashlib.sha256(weights.row_sums(module).cpu().numpy().tobytes()).hexdigest(),
         chip,
         _own_code(),
     ]

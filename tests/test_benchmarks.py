@@ -1,0 +1,80 @@
+"""The benchmarks' own arithmetic, and one small job through their processes. Nothing is timed."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from support import ROOT, start
+from tiny import COMPLETIONS, PAIRS, make_model
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+def test_distinct_tokens_are_counted_once():
+    from necessary import Counts
+
+    sequences = [([1, 2, 3, 4, 5], [3, 4]), ([1, 2, 3, 6], [3]), ([1, 7], [1])]
+    assert Counts.of(sequences, score_head=False) == Counts(4, 1 + 2 + 3 + 4, 3, 1 + 3 + 4)
+    assert Counts.of(sequences, score_head=True) == Counts(7, 21, 3, 5 + 4 + 2)
+
+
+def test_necessary_work_is_just_under_what_the_engine_multiplies():
+    from necessary import Counts, forward_flops
+
+    engine, batch = start("sft", make_model(num_hidden_layers=8), COMPLETIONS, lora=True)
+    field = batch.completion
+    places = [row[:n].tolist() for row, n in zip(field.places, field.lengths, strict=True)]
+    counts = Counts.of(list(zip(field.tolist(context=True), places, strict=True)), False)
+    weights, _, adapter = forward_flops(engine.policy.module.config, counts, 16, False)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        engine.policy.logprobs(field)
+    done = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    # The counter misses the adapter's second product, which is in place.
+    assert weights + 0.4 * adapter < done < 1.03 * (weights + 0.5 * adapter)
+
+
+def test_a_missed_target_and_a_different_loss_are_reported():
+    from job import Job, Measurement
+    from report import Report
+
+    results = {
+        "objectives": Measurement([9, 1, 2, 4], [1, 1, 1, 1], peak_bytes=2),
+        "tuned": Measurement([1, 4, 5, 8], [1, 1, 1, 1], peak_bytes=1),
+        "eager": Measurement([1, 9, 9, 9], [1, 1, float("nan"), 1]),
+        "defaults": Measurement(peak_bytes=10, stopped=True),
+    }
+    figures = Report(Job("dpo", "", "", timed_steps=3), results).figures()
+    assert [str(figure) for figure in figures] == [
+        "Speed over tuned TRL: 2.50 (2.00 to 4.00); at least 3: MISSED",
+        "Peak memory, of TRL's defaults: under 0.20; at most 0.25: met",
+        "Largest gap in loss: inf; at most 0.001: MISSED",
+    ]
+
+
+def test_a_job_beside_the_plain_implementation(model_folder, tmp_path):
+    from chart import chart
+    from job import Job, Measurement
+    from report import Report
+
+    data, result = tmp_path / "pairs.jsonl", tmp_path / "result.json"
+    data.write_text("".join(json.dumps(row) + "\n" for row in PAIRS * 2))
+    options = ["--data", data, "--model", model_folder, "--json", result, "--steps", "2"]
+    options += ["--batch-size", "3", "--sides", "objectives", "plain"]
+    subprocess.run([sys.executable, ROOT / "benchmarks/compare.py", "dpo", *options], check=False)
+    found = json.loads(result.read_text())
+    ours, plain = (found["sides"][side]["losses"] for side in ("objectives", "plain"))
+    assert len(set(ours)) == 3
+    assert ours == pytest.approx(plain, abs=1e-5)
+
+    fields = vars(Measurement())
+    sides = {n: Measurement(**{k: side[k] for k in fields}) for n, side in found["sides"].items()}
+    drawn = ElementTree.fromstring(chart([Report(Job(**found["job"]), sides)]))
+    assert "Speed over plain, float32" in drawn.itertext()
