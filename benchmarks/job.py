@@ -71,6 +71,7 @@ class Measurement:
     peak_bytes: int = 0
     stopped: bool = False
     """It was about to fill the machine's memory, so its real peak is higher."""
+    grad_norms: list[float] = field(default_factory=list)
     necessary_flops: list[float] = field(default_factory=list)
     product_rates: list[float] = field(default_factory=list)
     """The machine's, in operations per second, measured after each of this side's steps."""

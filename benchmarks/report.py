@@ -9,7 +9,8 @@ from typing import Any
 from job import Job, Measurement
 from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16
 
-LOSS_TOLERANCE = 1e-3
+# GRPO's loss can be 0 whatever the model does, so the gradients' norms are compared too.
+LOSS_TOLERANCE, NORM_TOLERANCE = 1e-3, 1e-2
 NECESSARY_SHARE = 0.8
 
 
@@ -70,10 +71,13 @@ class Report:
         found = [*self._speeds(), *self._memory(), *self._shares()]
         exact = [s for s in self.results if s not in (AUTO, PLAIN_BF16) and self.whole(s)]
         if len(exact) > 1:
-            gap = self._loss_gap(exact)
+            gap = _gap([self.results[side].losses for side in exact])
             found.append(Figure("loss_gap", "Largest gap in loss", gap, most=LOSS_TOLERANCE))
+            gap = _gap([self.results[side].grad_norms for side in exact], relative=True)
+            label = "Largest relative gap in the gradient's norm"
+            found.append(Figure("norm_gap", label, gap, most=NORM_TOLERANCE))
         if self.whole(OURS, AUTO):
-            gap = self._loss_gap([OURS, AUTO])
+            gap = _gap([self.results[side].losses for side in (OURS, AUTO)])
             found.append(Figure("auto_loss_gap", "Largest gap in loss, auto to float32", gap))
         return found
 
@@ -131,12 +135,6 @@ class Report:
                 found.append(Figure.of(name, label, shares[self.job.warm_up_steps :], least=least))
         return found
 
-    def _loss_gap(self, sides: list[str]) -> float:
-        first, *others = (self.results[side].losses for side in sides)
-        gaps = [abs(a - b) for losses in others for a, b in zip(first, losses, strict=True)]
-        # `max` can pass over a NaN.
-        return math.inf if any(map(math.isnan, gaps)) else max(gaps)
-
     def show(self) -> None:
         benchmark = BENCHMARKS[self.job.benchmark]
         print(f"\n{benchmark.title:28}  {'seconds':>7}  {'range':>16}  {'peak GB':>7}  losses")
@@ -177,3 +175,11 @@ class Report:
                 for figure in self.figures()
             ],
         }
+
+
+def _gap(curves: list[list[float]], relative: bool = False) -> float:
+    """From the first, which is this project's if it ran."""
+    pairs = (pair for curve in curves[1:] for pair in zip(curves[0], curve, strict=True))
+    gaps = [abs(a - b) / (max(abs(a), 1e-9) if relative else 1) for a, b in pairs]
+    # `max` can pass over a NaN.
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)

@@ -87,6 +87,7 @@ def main() -> None:
         )
     entrant.measured.step_seconds = [step["seconds"] for step in run.metrics]
     entrant.measured.losses = [step["loss"] for step in run.metrics]
+    entrant.measured.grad_norms = [step["grad_norm"] for step in run.metrics]
     entrant.finish()
 
 

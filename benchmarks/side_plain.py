@@ -131,11 +131,12 @@ def main() -> None:
         while (share := autocast(next)(shares, None)) is not None:
             share.backward()
             loss += share.detach()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         entrant.measured.step_seconds.append(entrant.now() - start)
         entrant.measured.losses.append(loss.item())
+        entrant.measured.grad_norms.append(norm.item())
         entrant.end_turn()
     entrant.finish()
 

@@ -133,7 +133,9 @@ def main() -> None:
         if benchmark.max_new_tokens:
             train_on_shared_rollouts(trainer, entrant)
         trainer.train()
-    entrant.measured.losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    logged = [entry for entry in trainer.state.log_history if "loss" in entry]
+    entrant.measured.losses = [entry["loss"] for entry in logged]
+    entrant.measured.grad_norms = [entry["grad_norm"] for entry in logged]
     entrant.finish()
 
 

@@ -37,8 +37,7 @@ def test_necessary_work_is_just_under_what_the_engine_multiplies():
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         engine.policy.logprobs(field)
     done = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-    # The counter misses the adapter's second product, which is in place.
-    assert weights + 0.4 * adapter < done < 1.03 * (weights + 0.5 * adapter)
+    assert weights + adapter <= done < 1.03 * (weights + adapter)
 
 
 def test_a_missed_target_and_a_different_loss_are_reported():
@@ -46,9 +45,9 @@ def test_a_missed_target_and_a_different_loss_are_reported():
     from report import Report
 
     results = {
-        "objectives": Measurement([9, 1, 2, 4], [1, 1, 1, 1], peak_bytes=2),
-        "tuned": Measurement([1, 4, 5, 8], [1, 1, 1, 1], peak_bytes=1),
-        "eager": Measurement([1, 9, 9, 9], [1, 1, float("nan"), 1]),
+        "objectives": Measurement([9, 1, 2, 4], [1, 1, 1, 1], peak_bytes=2, grad_norms=[2]),
+        "tuned": Measurement([1, 4, 5, 8], [1, 1, 1, 1], peak_bytes=1, grad_norms=[3]),
+        "eager": Measurement([1, 9, 9, 9], [1, 1, float("nan"), 1], grad_norms=[2]),
         "defaults": Measurement(peak_bytes=10, stopped=True),
     }
     figures = Report(Job("dpo", "", "", timed_steps=3), results).figures()
@@ -56,6 +55,7 @@ def test_a_missed_target_and_a_different_loss_are_reported():
         "Speed over tuned TRL: 2.50 (2.00 to 4.00); at least 3: MISSED",
         "Peak memory, of TRL's defaults: under 0.20; at most 0.25: met",
         "Largest gap in loss: inf; at most 0.001: MISSED",
+        "Largest relative gap in the gradient's norm: 0.50; at most 0.01: MISSED",
     ]
 
 

@@ -127,7 +127,7 @@ def test_a_run_equals_that_on_the_cpu(name, options, tmp_path):
 
 SHORT = {"max_new_tokens": 4}
 ONLINE = {"data": PROMPTS, "reward": tiny_reward, "set": SHORT}
-TAUGHT = {"data": COMPLETIONS, "teacher": make_model(seed=1), "set": SHORT}
+TAUGHT = {"data": COMPLETIONS, "teacher": (make_model(seed=1), make_tokenizer()), "set": SHORT}
 # Random draws differ by device, so these have no run on the CPU to equal.
 DRAWING = (
     dict.fromkeys(["grpo", "grpo-replay", "gmpo", "rloo", "ppo", "online-dpo", "xpo"], ONLINE)

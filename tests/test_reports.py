@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import objectives_core as oc
 import plain
 from objectives_core.cli.main import cli
-from objectives_core.models import handle
+from objectives_core.models import recall
 from objectives_core.reports.charts import chart
 from support import ROOT
 from tiny import PAIRS
@@ -77,14 +77,14 @@ def test_compare_measures_every_run_in_one_way(
 def test_compared_runs_share_rows_and_the_references_passes(
     flags, tmp_path, monkeypatch, model_folder, pairs_file
 ):
-    hits, original = [], handle.recalled
+    hits, original = [], recall.recalled
 
     def spy(memory, *rest):
         before, found = len(memory), original(memory, *rest)
         hits.append(len(memory) == before)
         return found
 
-    monkeypatch.setattr(handle, "recalled", spy)
+    monkeypatch.setattr(recall, "recalled", spy)
     result = run("compare", "dpo-sigmoid", "dpo-hinge", *flags)
     assert result.stdout.split("\n")[0].split() == [
         "run",
