@@ -34,7 +34,7 @@ CASES = {
 }
 
 
-def measure(case: Case, model: str, device: str, budget: int | None) -> dict[str, float]:
+def measure(case: Case, model: str, device: str, budget: int) -> dict[str, float]:
     import torch
 
     import objectives_core as oc
@@ -50,6 +50,7 @@ def measure(case: Case, model: str, device: str, budget: int | None) -> dict[str
         module.resize_token_embeddings(
             int(config.vocab_size * case.vocabulary), mean_resizing=False
         )
+    more_weights = sum(p.nbytes for p in module.parameters()) - own_bytes
     half = case.length // 2
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
@@ -59,6 +60,7 @@ def measure(case: Case, model: str, device: str, budget: int | None) -> dict[str
             data=[{"input_ids": row, "labels": [-100] * half + row[half:]} for row in ids],
             output=output,
             device=device,
+            precision="fp32",
             lora=True,
             max_length=case.length,
             batch_size=case.rows,
@@ -69,7 +71,6 @@ def measure(case: Case, model: str, device: str, budget: int | None) -> dict[str
     seconds = [step["seconds"] for step in run.metrics]
     counts = Counts.of([(row, list(range(half, case.length))) for row in ids], score_head=False)
     weights, attention, adapter = forward_flops(config, counts, rank=16, score_head=False)
-    more_weights = sum(p.nbytes for p in module.parameters() if not p.requires_grad) - own_bytes
     return {
         "seconds_per_token": statistics.median(seconds[1:] or seconds) / counts.tokens,
         "flops_per_token": (2 * weights + 3 * (attention + adapter)) / counts.tokens,
@@ -80,9 +81,9 @@ def measure(case: Case, model: str, device: str, budget: int | None) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="of the Llama family")
+    parser.add_argument("--model", default=MODEL, help="a Llama, or a folder from offline.py")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--token-budget", type=int)
+    parser.add_argument("--token-budget", type=int, default=Case.length * Case.rows)
     parser.add_argument("--case", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.case:

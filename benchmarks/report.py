@@ -149,6 +149,8 @@ class Report:
             print(f"{label:28}  {times}  {result.peak_bytes / 1e9:7.2f}  {losses}")
             if sampling := seconds and result.sampling_seconds[self.job.warm_up_steps :]:
                 print(f"{'  of which sampling':28}  {statistics.median(sampling):7.2f}")
+        if benchmark.speed_over_defaults and not self.whole(DEFAULTS) and DEFAULTS in self.results:
+            print("Speed over TRL's defaults: not measured, as they did not make every step")
         print(*self.figures(), sep="\n", flush=True)
 
     def as_data(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig
 
 import objectives_core as oc
@@ -61,6 +62,9 @@ def main() -> None:
         hyperparameters = hyperparameters | {"max_new_tokens": benchmark.max_new_tokens}
         options["reward"] = ["final_answer", "length_penalty"]
         Handle.sample = entrant.as_sampling(Handle.sample)  # type: ignore[method-assign]
+    if job.device == "cuda":
+        # So that a step's seconds cover the update, which the GPU may still be making.
+        register_optimizer_step_post_hook(lambda *_: torch.cuda.synchronize())
     if benchmark.lora:
         options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
     drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)

@@ -21,7 +21,7 @@ from side import Entrant
 from table import BENCHMARKS
 
 # A batch is halved until its parts have no more padded tokens than this, which fill an 80 GB GPU.
-_MOST_TOKENS = 12288
+_MOST_TOKENS = 10240
 
 
 class Plain:

@@ -80,12 +80,11 @@ DPO = Benchmark(
     hyperparameters={"beta": 0.1},
     tuned=variants() | tuned("unpadded", pad_to_multiple_of=None),
     speed_over_tuned=3,
-    speed_over_defaults=5,
     memory_of_defaults=0.25,
 )
 
 BENCHMARKS = {
-    "dpo": DPO,
+    "dpo": replace(DPO, speed_over_defaults=5),
     "dpo-long-prompts": replace(
         DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2, brief_warm_up=True
     ),

@@ -5,6 +5,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,14 +140,20 @@ def test_a_damaged_cache_is_passed_over(damage, train, tmp_path):
     assert train(steps=2) == expected
 
 
-def test_a_reference_that_a_callback_moves_is_run_again(train, without_memory):
+@pytest.mark.parametrize(
+    "move",
+    [lambda w: w[0, 1].add_(5), lambda w: w.neg_(), lambda w: w.copy_(w.flip(1))],
+    ids=["one", "sign", "order"],
+)
+def test_a_reference_that_a_callback_moves_is_run_again(move, train, without_memory):
     def losses(run):
         reference = make_model(seed=1)
+        reference.config.not_json = Path("here")
 
         class Moves(oc.Callback):
             def record(self, step):
                 if step.metrics["step"] == 3:
-                    reference.model.layers[0].mlp.up_proj.weight.data[0, 1] += 5
+                    move(reference.model.layers[0].mlp.up_proj.weight.data)
 
         return run(reference=reference, callback=[Moves()])
 
@@ -197,6 +204,16 @@ def test_other_uses_of_the_reference(objective, cold, warm, train, without_memor
     first, second = (train(objective(), steps=4) for _ in range(2))
     assert (first, second) == ((first[0], cold), (first[0], warm))
     assert_close(first[0], without_memory(objective(), steps=4)[0])
+
+
+def test_a_module_that_was_handed_out_stays_so_after_resuming(train, tmp_path):
+    class Looking(Gap):
+        def base(self, batch, reference):
+            return reference.logprobs(batch.chosen) * reference.module.config.num_hidden_layers
+
+    whole, passes = train(Looking())
+    train(Looking(), output=tmp_path / "run", steps=3, save_every=3)
+    assert train(Looking(), output=tmp_path / "run", resume=True) == (whole, passes[3:])
 
 
 def test_samples_and_models_in_memory_are_not_stored(train, tmp_path):

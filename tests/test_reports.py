@@ -84,8 +84,9 @@ def test_compared_runs_share_rows_and_the_references_passes(
         hits.append(len(memory) == before)
         return found
 
-    monkeypatch.setattr(recall, "recalled", spy)
-    result = run("compare", "dpo-sigmoid", "dpo-hinge", *flags)
+    with monkeypatch.context() as patch:
+        patch.setattr(recall, "recalled", spy)
+        result = run("compare", "dpo-sigmoid", "dpo-hinge", *flags)
     assert result.stdout.split("\n")[0].split() == [
         "run",
         "accuracy",

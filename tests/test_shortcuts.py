@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import objectives_core as oc
 import plain
 from objectives_core.models import head, kernels, shortcuts
+from objectives_core.models.gated import GatedProjection
 from objectives_core.models.layout import Layout
 from support import assert_close, assert_matches, start
 from tiny import COMPLETIONS, PAIRS, VOCABULARY, make_model, nudged
@@ -93,14 +94,35 @@ def test_a_gated_mlp_keeps_two_wide_tensors(activation, lora, tokenizer):
     assert (len({tensor.data_ptr() for tensor in wide}) == 2 * 2) == (activation != "prelu")
 
 
-def test_the_last_mlp_runs_only_on_the_tokens_that_are_read():
+@pytest.mark.parametrize("watched", [False, True])
+def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(watched, monkeypatch):
     engine, batch = start("sft", make_model(), COMPLETIONS[3:4])
-    sizes = []
-    for layer in engine.policy.module.model.layers:
-        layer.mlp.up_proj.register_forward_hook(lambda _, __, out: sizes.append(out.shape[1]))
+    sizes, own = [], GatedProjection.apply
+    monkeypatch.setattr(GatedProjection, "apply", lambda *a: sizes.append(len(a[0])) or own(*a))
+    if watched:
+        engine.policy.module.model.norm.register_forward_hook(lambda *_: None)
     engine.accumulate(batch, step=1)
-    (ids,) = batch.completion.tolist(context=True)
-    assert sizes == [len(ids) - 1, batch.completion.lengths.item()]
+    every = len(batch.completion.tolist(context=True)[0]) - 1
+    assert sizes == [every, every if watched else batch.completion.lengths.item()]
+
+
+@pytest.mark.parametrize("tokens", [2, 7, 10])
+def test_a_function_of_the_logits_may_squeeze_and_have_sparse_slopes(tokens, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * 32 * VOCABULARY)
+    policy = start("sft", make_model(), COMPLETIONS, lora=True)[0].policy
+    field = oc.Tokens([range(10, 11 + tokens)], [[False] + [True] * tokens])
+
+    def picked(logits, ids):
+        return logits.gather(1, ids[:, None], sparse_grad=True).squeeze()
+
+    found = policy.map_logits(picked, field, field.ids)
+    logits = policy.module(torch.arange(10, 10 + tokens)[None]).logits
+    expected = logits.gather(2, field.ids[..., None])[..., 0]
+    assert_close(found, expected)
+    trained = [p for p in policy.module.parameters() if p.requires_grad]
+    gradients = (torch.autograd.grad(each.sum(), trained) for each in (found, expected))
+    for pair in zip(*gradients, strict=True):
+        assert_close(*pair)
 
 
 def test_a_last_layer_that_runs_twice_keeps_its_whole_mlp(capsys, tokenizer):

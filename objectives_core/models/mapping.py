@@ -54,7 +54,10 @@ class _Mapping:
     def split(self, values: Sequence[Tensor], fraction: int) -> list[tuple[Tensor, ...]]:
         """Into parts of this fraction of a chunk."""
         first, width = values[0], fraction * max(self._widths.values())
-        sizes = [len(first[rows]) for rows in chunks_of(len(first), width, first.device)]
+        count = len(list(chunks_of(len(first), width, first.device)))
+        # No part has just one token, which a function's `squeeze` would take for a spare axis.
+        count = max(1, min(count, len(first) // 2))
+        sizes = [len(first) // count + (n < len(first) % count) for n in range(count)]
         return list(zip(*(each.split(sizes) for each in values), strict=True))
 
     def plainly(self, *parts: Tensor) -> Tensor:
@@ -84,7 +87,7 @@ class _Mapping:
                 differentiable = True
             results.append(result.detach())
             for leaf, slope in zip(moving, slopes, strict=True):
-                leaf.detach().zero_() if slope is None else leaf.detach().copy_(slope)
+                leaf.detach().zero_() if slope is None else leaf.detach().copy_(slope.to_dense())
         result = torch.cat(results)
         for argument, part, slope in zip(self._arguments, parts, outputs, strict=True):
             if differentiable and part.requires_grad:

@@ -36,6 +36,8 @@ class Recall:
     def stop(self) -> None:
         """For the rest of the run."""
         self._sums = None
+        if self._shared.first_values is not None:
+            self._shared.first_values.retired.add(self._role)
 
     def earlier(
         self, sequences: Sequence[TokenSequence], temperature: float, together: bool
@@ -75,6 +77,8 @@ class Recall:
 
     def _holds(self) -> bool:
         """A callback can move a reference's weights, as a running average of the policy's does."""
+        if (kept := self._shared.first_values) is not None and self._role in kept.retired:
+            return False
         if self._sums is not None and not self._checked:
             self._checked = True
             if not row_sums(self._runner.module).equal(self._sums):

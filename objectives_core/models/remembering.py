@@ -62,6 +62,8 @@ class FirstValues:
         self._kept: dict[bytes, Values] = {}
         self._new: dict[bytes, Tensor] = {}
         self._bytes = 0
+        self.retired: set[str] = set()
+        """The roles of models that may have changed."""
 
     def find(self, model: str, sequences: Iterable[TokenSequence]) -> dict[TokenSequence, Values]:
         found = ((each, self._kept.get(key_of([each], model))) for each in sequences)
@@ -77,18 +79,21 @@ class FirstValues:
 
     def end_step(self, ranks: Ranks) -> None:
         own = {key: values.to("cpu", copy=True).numpy() for key, values in self._new.items()}
-        for part in ranks.gather(own):
+        for part, retired in ranks.gather((own, self.retired)):
             self._add(part.items())
+            self.retired |= retired
         self._new = {}
 
     def saved(self) -> dict[str, Any]:
         return {
+            "retired": sorted(self.retired),
             "keys": np.frombuffer(b"".join(self._kept), np.int8),
             "ends": np.cumsum([len(each) for each in self._kept.values()], dtype=np.int64),
             "values": np.concatenate([np.empty(0, np.float32), *self._kept.values()]),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        self.retired |= set(saved["retired"])
         keys = (key.tobytes() for key in saved["keys"].reshape(-1, _KEY_BYTES))
         self._add(zip(keys, np.split(saved["values"], saved["ends"])[:-1], strict=True))
 

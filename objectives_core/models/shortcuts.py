@@ -13,6 +13,7 @@ from torch.nn.modules import module as every_module
 
 from objectives_core.models.gated import GatedProjection, is_gated
 
+_HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 """An adapted layer's weight and bias, and its adapter's two matrices unless they are merged."""
@@ -40,6 +41,9 @@ class Shortcuts:
         routed = hasattr(module.config.get_text_config(), "output_router_logits")
         last = getattr(layers[-1], "mlp", None) if layers and not routed else None
         self._last_mlp = last if isinstance(last, nn.Module) else None
+        # Hooks on these would see unfinished states. A sharded model has some.
+        earlier = {part for layer in layers[:-1] for part in layer.modules()}
+        self._late = set(module.modules()) - earlier - {module.get_input_embeddings()}
 
     @property
     def adapted_weights(self) -> int:
@@ -52,21 +56,22 @@ class Shortcuts:
 
         `kept` holds operands from pass to pass, and so needs weights that stay as they are.
         """
-        found: dict[nn.Module, Callable[..., Any]] = {}
-        if not _hooks_on_every_module():
-            found |= {
-                layer: partial(_adapted, layer, name, dtype, kept)
-                for layer in self._adapted
-                if (name := _plain_adapter(layer)) is not None
-            }
-            for mlp in self._gated if torch.is_grad_enabled() else ():
-                down = mlp.down_proj
-                plain = _bare(down) or (down in found and _unwatched(down))
-                if plain and _unwatched(mlp.act_fn) and "forward" not in vars(mlp):
-                    found[mlp] = partial(
-                        _gated, mlp, _plain_adapter(down) if down in found else None, dtype
-                    )
-        if read is not None and (last := self._last_mlp) is not None:
+        if _hooks_on_every_module():
+            return {}
+        found: dict[nn.Module, Callable[..., Any]] = {
+            layer: partial(_adapted, layer, name, dtype, kept)
+            for layer in self._adapted
+            if (name := _plain_adapter(layer)) is not None
+        }
+        for mlp in self._gated if torch.is_grad_enabled() else ():
+            down = mlp.down_proj
+            plain = _bare(down) or (down in found and _unwatched(down))
+            if plain and _unwatched(mlp.act_fn) and "forward" not in vars(mlp):
+                found[mlp] = partial(
+                    _gated, mlp, _plain_adapter(down) if down in found else None, dtype
+                )
+        last = self._last_mlp
+        if read is not None and last is not None and not any(map(_hooked, self._late)):
             found[last] = partial(_only_at, found.get(last, last.forward), read)
         return found
 
@@ -78,8 +83,7 @@ def _only_at(forward: Callable[..., Tensor], read: Tensor, states: Tensor) -> Te
 
 
 def _hooks_on_every_module() -> bool:
-    kinds = ("forward", "forward_pre", "backward", "backward_pre")
-    return any(getattr(every_module, f"_global_{kind}_hooks") for kind in kinds)
+    return any(getattr(every_module, f"_global_{kind}_hooks") for kind in _HOOKS)
 
 
 def _plain_adapter(layer: Any) -> str | None:
@@ -102,11 +106,12 @@ def _bare(part: Any) -> bool:
     return (type(weight) is nn.Parameter or hasattr(weight, "full_tensor")) and _unwatched(part)
 
 
+def _hooked(part: Any) -> bool:
+    return any(getattr(part, f"_{kind}_hooks") for kind in _HOOKS)
+
+
 def _unwatched(part: Any) -> bool:
-    hooked = part._forward_hooks or part._forward_pre_hooks
-    return not (
-        hooked or part._backward_hooks or part._backward_pre_hooks or "forward" in vars(part)
-    )
+    return not _hooked(part) and "forward" not in vars(part)
 
 
 def _runs_in(inputs: Tensor) -> torch.dtype:

@@ -26,7 +26,7 @@ def identity(module: Any, device: torch.device) -> str:
     )
     parts = [
         type(base_of(module)).__qualname__,
-        module.config.to_json_string(use_diff=False),
+        sorted(map(_steady, module.config.to_dict().items())),
         [
             sorted(map(_steady, c.to_dict().items()))
             for c in getattr(module, "peft_config", {}).values()

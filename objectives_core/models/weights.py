@@ -72,7 +72,7 @@ def fingerprint(module: Any, *, whole: bool = False) -> str:
 
 
 def row_sums(module: Any) -> torch.Tensor:
-    """Of the bits of this rank's weights. Unlike a sample, they change with any single one."""
+    """Checksums of this rank's weights. Unlike a sample, they change with any single one."""
     saved = (
         buffer
         for part in module.modules()
@@ -82,9 +82,18 @@ def row_sums(module: Any) -> torch.Tensor:
     sums = []
     for tensor in map(local_part, (each.detach() for each in (*module.parameters(), *saved))):
         if type(tensor) is torch.Tensor:  # A quantised one cannot be edited in place.
-            bits = torch.atleast_2d(tensor).view(_INTEGERS[tensor.element_size()])
-            sums.append(bits.sum(-1, dtype=bits.dtype).flatten().int())
+            rows = torch.atleast_2d(tensor)
+            sums.append(_bits(rows).sum(-1, dtype=_bits(rows).dtype).flatten().int())
+            if rows.dtype in (torch.float32, torch.bfloat16):
+                # The first wraps around, and so can miss a whole row's change of sign or order.
+                ramp = torch.linspace(1, 2, rows.shape[-1], device=rows.device)
+                with torch.autocast(rows.device.type, enabled=False):
+                    sums.append(_bits(rows @ ramp.to(rows.dtype)).flatten().int())
     return torch.cat([each.to(sums[0].device) for each in sums])
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    return values.view(_INTEGERS[values.element_size()])
 
 
 def is_frozen(name: str, needs: Needs) -> bool:
