@@ -144,7 +144,8 @@ def main(argv: list[str]) -> None:
         if machine["auto"] != "fp32":
             usual += [AUTO, PLAIN_BF16] if on_gpu else [AUTO]
         for job in jobs:
-            names = arguments.sides or usual
+            rivals = () if on_gpu else BENCHMARKS[job.benchmark].rivals
+            names = arguments.sides or [*usual, *rivals]
             for report in run_job(job, names, quick_defaults=arguments.benchmark == "all"):
                 write(arguments, machine, [*reports, report])
             reports.append(report)

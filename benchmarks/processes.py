@@ -31,11 +31,14 @@ def environment(cache: Path | str, more: Iterable[tuple[str, str]] = ()) -> dict
     return {"HF_HOME": str(home)} | inherited | {"XDG_CACHE_HOME": str(cache)} | dict(more)
 
 
-def run_script(script: str, *arguments: str) -> str:
+def run_script(script: str, *arguments: str, cache: str | None = None) -> str:
     """The last line that it prints."""
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as empty:
         process = subprocess.run(
-            command(script, *arguments), env=environment(cache), capture_output=True, text=True
+            command(script, *arguments),
+            env=environment(cache or empty),
+            capture_output=True,
+            text=True,
         )
     if process.returncode:
         sys.exit(f"{script} failed with status {process.returncode}:\n{process.stderr[-3000:]}")

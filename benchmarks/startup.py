@@ -1,6 +1,6 @@
 """Seconds from a process's start to its first step, over importing the libraries and loading.
 
-DPO with LoRA on a file that is not in the token cache. Exits 1 if the target is missed.
+DPO with LoRA. Exits 1 if the target is missed.
 """
 
 import argparse
@@ -13,11 +13,12 @@ from typing import NoReturn
 
 from job import MODEL
 from processes import run_script
+from report import Figure
 
 MOST_SECONDS, RUNS = 3, 5
 
 
-def stop(*_: object) -> NoReturn:
+def stop(*_: object, **__: object) -> NoReturn:
     print(time.time(), flush=True)
     os._exit(0)
 
@@ -41,10 +42,15 @@ def up_to_a_step(model: str, data: str, output: str) -> None:
     oc.train("dpo-sigmoid", model=model, data=data, output=output, lora=True, device="cpu")
 
 
-def seconds_to(part: str) -> float:
-    with tempfile.TemporaryDirectory() as output:
-        start = time.time()
-        return float(run_script("startup.py", *sys.argv[1:], part, output)) - start
+def seconds_to(*parts: str) -> list[float]:
+    """One process after another, with one cache that starts empty."""
+    found = []
+    with tempfile.TemporaryDirectory() as cache:
+        for number, part in enumerate(parts):
+            output, start = os.path.join(cache, str(number)), time.time()
+            end = run_script("startup.py", *sys.argv[1:], part, output, cache=cache)
+            found.append(float(end) - start)
+    return found
 
 
 def main() -> None:
@@ -58,12 +64,14 @@ def main() -> None:
         load_only(arguments.model)
     if arguments.step:
         up_to_a_step(arguments.model, arguments.data, arguments.step)
-    runs = [(seconds_to("--load"), seconds_to("--step")) for _ in range(RUNS)]
-    added = sorted(step - load for load, step in runs)
-    median = statistics.median(added)
-    print(f"Importing and loading: {statistics.median(load for load, _ in runs):.1f} s")
-    print(f"Start-up adds {median:.1f} s ({added[0]:.1f} to {added[-1]:.1f}); under {MOST_SECONDS}")
-    sys.exit(0 if median < MOST_SECONDS else 1)
+    runs = [seconds_to("--load", "--step", "--step") for _ in range(RUNS)]
+    print(f"Importing and loading: {statistics.median(run[0] for run in runs):.1f} s")
+    figures = [
+        Figure.of("", f"Seconds added, {how}", [run[n] - run[0] for run in runs], most=MOST_SECONDS)
+        for n, how in ((1, "tokenising included"), (2, "with the tokens in the cache"))
+    ]
+    print(*figures, sep="\n")
+    sys.exit(0 if all(figure.met for figure in figures) else 1)
 
 
 if __name__ == "__main__":

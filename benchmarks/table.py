@@ -48,6 +48,8 @@ class Benchmark:
     """Set if the objective samples."""
     tuned: dict[str, Side]
     """`tuned` was the fastest in trials. Of those that are run, the fastest counts."""
+    rivals: tuple[str, ...] = ()
+    """Variants that trials could not tell from `tuned`, and which therefore run too."""
     speed_over_tuned: float
     speed_over_defaults: float | None = None
     memory_of_defaults: float
@@ -67,7 +69,6 @@ def variants(**fastest: Any) -> dict[str, Side]:
         # Larger matrix products, at the price of padding.
         | tuned("micro-2", **fastest | {"micro_batch": 2, "by_length": True})
         | tuned("eager", **fastest | {"attention": "eager"})
-        | tuned("sdpa", **fastest | {"attention": "sdpa"})
         | tuned("compiled", **fastest | {"torch_compile": True})
     )
 
@@ -84,7 +85,7 @@ DPO = Benchmark(
 )
 
 BENCHMARKS = {
-    "dpo": replace(DPO, speed_over_defaults=5),
+    "dpo": replace(DPO, rivals=("eager",), speed_over_defaults=5),
     "dpo-long-prompts": replace(
         DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2, brief_warm_up=True
     ),
@@ -97,7 +98,12 @@ BENCHMARKS = {
         speed_over_tuned=1.8,
     ),
     "dpo-full": replace(
-        DPO, title="DPO, full tuning", lora=False, speed_over_tuned=2.2, memory_of_defaults=0.4
+        DPO,
+        title="DPO, full tuning",
+        lora=False,
+        steps=2,
+        speed_over_tuned=2.2,
+        memory_of_defaults=0.4,
     ),
     "dpo-epochs": replace(
         DPO,
@@ -135,6 +141,7 @@ BENCHMARKS = {
         objective="gkd",
         trainer="trl.experimental.gkd.GKD",
         hyperparameters={"lmbda": 0.0, "beta": 0.5, "temperature": 1.0},
+        steps=2,
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
         tuned=variants(),

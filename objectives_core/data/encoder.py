@@ -28,6 +28,8 @@ class Encoder:
     def __init__(self, tokenizer: Any, *, scoring: bool = False) -> None:
         """With `scoring` the model reads whole sequences, so a first token needs no context."""
         self.scoring, self.saw_conversation = scoring, False
+        self._prompt: tuple[str | None, list[int]] = None, []
+        """The latest, which a row's replies share."""
         self._tokenizer, self._template = tokenizer, Template(tokenizer)
         # What the tokenizer itself puts before a text: its BOS, or nothing.
         bare = self._encode("a")
@@ -44,7 +46,9 @@ class Encoder:
 
     def text(self, prompt: str, reply: str | None) -> Encoded:
         """`reply` and an EOS are scored. With None there is only the prompt."""
-        prompt_ids = self._encode_text(prompt)
+        if prompt != self._prompt[0]:
+            self._prompt = prompt, self._encode_text(prompt)
+        prompt_ids = self._prompt[1]
         if reply is None:
             return Encoded(TokenSequence.of(prompt_ids, ()), prompt)
         ids, end = self._encode_text(prompt + reply), self._end

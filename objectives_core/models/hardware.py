@@ -57,7 +57,7 @@ def _time_product(rows: int, width: int, dtype: torch.dtype, device: torch.devic
     inputs = torch.ones(rows, width, dtype=dtype, device=device)
     weight = torch.ones(2 * width, width, dtype=dtype, device=device)
     times: list[float] = []
-    while len(times) < 2 or (len(times) < 10 and sum(times) < 0.2):
+    while len(times) < 2 or (len(times) < 10 and sum(times) < 0.05):
         start = time.perf_counter()
         torch.nn.functional.linear(inputs, weight)
         if device.type == "cuda":
