@@ -38,7 +38,7 @@ def up_to_a_step(model: str, data: str, output: str) -> None:
     import objectives_core as oc
     from objectives_core.training.engine import Engine
 
-    Engine.accumulate = stop  # type: ignore[method-assign, assignment]
+    Engine.accumulate = stop  # type: ignore[method-assign]
     oc.train("dpo-sigmoid", model=model, data=data, output=output, lora=True, device="cpu")
 
 
