@@ -37,7 +37,9 @@ def test_necessary_work_is_just_under_what_the_engine_multiplies():
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         engine.policy.logprobs(field)
     done = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-    assert weights + adapter <= done < 1.03 * (weights + adapter)
+    # The counter's hooks turn the shortcuts off, so the last of the 8 layers runs on every token.
+    unread = (1 - counts.outputs / counts.tokens) / 8
+    assert weights + adapter <= done < (1 + unread) * (weights + adapter)
 
 
 def test_a_missed_target_and_a_different_loss_are_reported():
