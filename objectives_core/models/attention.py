@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from objectives_core.models.hardware import product_dtype
 from objectives_core.models.kernels import KERNELS, Bounds
 from objectives_core.models.layout import Segment
 
@@ -77,9 +78,7 @@ class SegmentIndex(Attending):
         self._bounds = Bounds.of(self.queries, self.keys, device) if fusable else None
 
     def attend(self, given: Inputs) -> Tensor:
-        kind = given.query.device.type
-        low = torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if low else given.query.dtype
+        dtype = product_dtype(given.query)
         causal = given.rule.is_causal and given.softcap is None
         if self._bounds is None or not causal or dtype not in self._fused_in:
             return self._one_by_one(given)
@@ -88,7 +87,9 @@ class SegmentIndex(Attending):
         )
         if self.gather is not None:
             key, value = (x.index_select(0, self.gather) for x in (key, value))
-        return KERNELS[kind, dtype](query, key, value, self._bounds, given.scaling)[None]
+        return KERNELS[query.device.type, dtype](query, key, value, self._bounds, given.scaling)[
+            None
+        ]
 
     def _one_by_one(self, given: Inputs) -> Tensor:
         segments = zip(

@@ -37,6 +37,12 @@ def runs_in(dtype: torch.dtype, device: torch.device) -> bool:
     return always or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def product_dtype(inputs: torch.Tensor) -> torch.dtype:
+    """In which a matrix product of these would run now."""
+    kind = inputs.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+
+
 def choose_precision(wanted: str, device: torch.device, config: Any) -> str:
     """`auto` times a matrix product of the model's width in both precisions."""
     if not runs_in(torch.bfloat16, device):

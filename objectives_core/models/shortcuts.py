@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from torch.nn.modules import module as every_module
 
 from objectives_core.models.gated import GatedProjection, is_gated
+from objectives_core.models.hardware import product_dtype
 
 _HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -58,18 +59,17 @@ class Shortcuts:
         """
         if _hooks_on_every_module():
             return {}
+        names = {
+            layer: name for layer in self._adapted if (name := _plain_adapter(layer)) is not None
+        }
         found: dict[nn.Module, Callable[..., Any]] = {
-            layer: partial(_adapted, layer, name, dtype, kept)
-            for layer in self._adapted
-            if (name := _plain_adapter(layer)) is not None
+            layer: partial(_adapted, layer, name, dtype, kept) for layer, name in names.items()
         }
         for mlp in self._gated if torch.is_grad_enabled() else ():
             down = mlp.down_proj
-            plain = _bare(down) or (down in found and _unwatched(down))
+            plain = _bare(down) or (down in names and _unwatched(down))
             if plain and _unwatched(mlp.act_fn) and "forward" not in vars(mlp):
-                found[mlp] = partial(
-                    _gated, mlp, _plain_adapter(down) if down in found else None, dtype
-                )
+                found[mlp] = partial(_gated, mlp, names.get(down), dtype)
         last = self._last_mlp
         if read is not None and last is not None and not any(map(_hooked, self._late)):
             found[last] = partial(_only_at, found.get(last, last.forward), read)
@@ -114,13 +114,8 @@ def _unwatched(part: Any) -> bool:
     return not _hooked(part) and "forward" not in vars(part)
 
 
-def _runs_in(inputs: Tensor) -> torch.dtype:
-    kind = inputs.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
-
-
 def _gated(mlp: Any, name: str | None, dtype: torch.dtype, states: Tensor) -> Any:
-    if _runs_in(states) != dtype:
+    if product_dtype(states) != dtype:
         return type(mlp).forward(mlp, states)
     gate, value = (part(states).flatten(0, -2) for part in (mlp.gate_proj, mlp.up_proj))
     scale = 0 if name is None else mlp.down_proj.scaling[name]
@@ -139,7 +134,7 @@ def _adapted(
     **named: Any,
 ) -> Any:
     """The adapter's product adds into the base's, which spares peft's casts and two passes."""
-    if more or named or _runs_in(inputs) != dtype:
+    if more or named or product_dtype(inputs) != dtype:
         return lora.Linear.forward(layer, inputs, *more, **named)
     if kept is not None and layer not in kept:
         kept[layer] = _lasting(_operands(layer, name, dtype), layer.scaling[name])
