@@ -16,7 +16,7 @@ def check(name, tokenizer, model=None, **options):
     rows = COMPLETIONS if name == "sft" else PAIRS
     engine, batch = start(name, model or make_model(), rows, **options)
     nudged(engine.policy.module)
-    reference = make_model()
+    reference = make_model().to(engine.device)
     assert_matches(
         engine,
         batch,

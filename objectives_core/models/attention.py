@@ -19,7 +19,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from objectives_core.models.hardware import product_dtype
+from objectives_core.models.blockwise import Blocks
+from objectives_core.models.hardware import product_dtype, sent
 from objectives_core.models.kernels import KERNELS, Bounds
 from objectives_core.models.layout import Segment
 
@@ -62,34 +63,37 @@ class SegmentIndex(Attending):
         segments: Sequence[Segment],
         device: torch.device,
         fused_in: frozenset[torch.dtype] = frozenset(),
+        blockwise: bool = False,
     ) -> None:
         """`fused_in`: the precisions whose kernel has passed the self-check."""
         self.queries = [segment.length for segment in segments]
         self.keys = [len(segment.path) for segment in segments]
         paths = np.concatenate([segment.path for segment in segments])
         in_place = np.array_equal(paths, np.arange(sum(self.queries)))
-        self.gather = None if in_place else torch.from_numpy(paths).to(device)
+        self.gather = None if in_place else sent(paths, device)
         self.patterns = [
             None if s.sees is None else torch.where(torch.tensor(s.sees, device=device), 0, -inf)
             for s in segments
         ]
-        fusable = fused_in and all(segment.sees is None for segment in segments)
-        self._fused_in = fused_in
-        self._bounds = Bounds.of(self.queries, self.keys, device) if fusable else None
+        causal, self._fused_in = all(segment.sees is None for segment in segments), fused_in
+        self._bounds = Bounds.of(self.queries, self.keys, device) if causal and fused_in else None
+        blockwise &= causal and device.type == "cpu"
+        self._blocks = Blocks(self.queries, self.keys, self.gather) if blockwise else None
 
     def attend(self, given: Inputs) -> Tensor:
-        dtype = product_dtype(given.query)
+        dtype, inputs = product_dtype(given.query), (given.query, given.key, given.value)
+        by_token = (each.squeeze(0).transpose(0, 1).to(dtype) for each in inputs)
         causal = given.rule.is_causal and given.softcap is None
-        if self._bounds is None or not causal or dtype not in self._fused_in:
-            return self._one_by_one(given)
-        query, key, value = (
-            x[0].transpose(0, 1).to(dtype) for x in (given.query, given.key, given.value)
-        )
-        if self.gather is not None:
-            key, value = (x.index_select(0, self.gather) for x in (key, value))
-        return KERNELS[query.device.type, dtype](query, key, value, self._bounds, given.scaling)[
-            None
-        ]
+        if causal and self._bounds is not None and dtype in self._fused_in:
+            query, key, value = by_token
+            if self.gather is not None:
+                key, value = (x.index_select(0, self.gather) for x in (key, value))
+            kernel = KERNELS[query.device.type, dtype]
+            return kernel(query, key, value, self._bounds, given.scaling)[None]
+        if causal and self._blocks is not None and given.key.shape[3] == given.value.shape[3]:
+            query, key, value = by_token
+            return self._blocks.attend(query, key, value, given.scaling)[None]
+        return self._one_by_one(given)
 
     def _one_by_one(self, given: Inputs) -> Tensor:
         segments = zip(
@@ -140,7 +144,7 @@ def _mask_rule(*, mask_function: Callable[..., Tensor], use_vmap: bool = False, 
     return MaskRule(mask_function)
 
 
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, width]
     key: Tensor,
@@ -198,7 +202,7 @@ def capped(
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
-AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionInterface.register(_IMPLEMENTATION, attend)
 AttentionMaskInterface.register(_IMPLEMENTATION, _mask_rule)
 
 

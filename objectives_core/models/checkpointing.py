@@ -7,6 +7,7 @@ transformers' own checkpointing, so the layers are wrapped here.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,11 +26,26 @@ def checkpointable_layers(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module.children() for layer in checkpointable_layers(child)]
 
 
-def layers_to_recompute(mode: str, layers: int, tokens: int, budget: int) -> int:
-    """`auto` recomputes just enough to keep the activations of a `budget`-token pass."""
-    if mode == "auto":
-        return math.ceil(layers * max(0.0, 1 - budget / tokens))
-    return layers if mode == "on" else 0
+@dataclass(frozen=True)
+class Recomputed:
+    """The layers that backward runs again."""
+
+    whole: Sequence[nn.Module] = ()
+    mlp: Sequence[nn.Module] = ()
+    """Of these, just the first two products of the MLP."""
+
+
+def to_recompute(mode: str, layers: Sequence[nn.Module], room: float, wide: float) -> Recomputed:
+    """`auto` recomputes just enough to keep the share `room` of the activations.
+
+    `wide` is the share that MLPs can do without. They go first, as they cost least per byte.
+    """
+    if mode != "auto" or room >= 1:
+        return Recomputed(layers if mode == "on" else ())
+    excess = len(layers) * (1 - room)
+    whole = max(0, math.ceil((excess - len(layers) * wide) / (1 - wide)))
+    mlps = max(0, math.ceil((excess - whole) / wide)) if wide else 0
+    return Recomputed(layers[:whole], layers[whole : whole + mlps])
 
 
 def recomputing(layers: Sequence[nn.Module], setting: Setting) -> AbstractContextManager[None]:

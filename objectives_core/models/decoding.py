@@ -8,7 +8,7 @@ from math import inf
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from objectives_core.contract.tokens import Ints, TokenSequence
@@ -18,7 +18,6 @@ from objectives_core.models.layout import Layout, flatten, split_by_budget
 from objectives_core.models.runner import Runner
 from objectives_core.models.sampling import by_prompt
 from objectives_core.models.scorer import to_its_end
-from objectives_core.models.shortcuts import Operands
 
 # For each attention call: keys and values, `[slots, heads, positions, width]`.
 Cache = list[tuple[Tensor, Tensor]]
@@ -29,9 +28,9 @@ class Flat:
         self._runner, self._longest, self._head = runner, longest, runner.head(1.0)
         self._cache: Cache = []
         # A copy of the adapted weights may take half of what training's activations will.
-        size = runner.shortcuts.adapted_weights * runner.limits.dtype.itemsize
+        size = runner.candidates.adapted_weights * runner.limits.dtype.itemsize
         room = activation_bytes(runner.module.config) * runner.limits.token_budget // 2
-        self._kept: dict[nn.Module, Operands] | None = {} if size <= room else None
+        self._shortcuts = runner.shortcuts().lasting() if size <= room else runner.shortcuts()
 
     def start(self, prompts: Sequence[Ints]) -> Tensor:
         runner, layout = self._runner, self._runner.plan.layout
@@ -45,11 +44,11 @@ class Flat:
         ):
             row = flatten([whole[number] for number in group], layout is Layout.TREE)
             copies = [(slots[number], path) for number, path in zip(group, row.paths, strict=True)]
-            index = SegmentIndex(row.segments, runner.device, runner.plan.fused_in)
+            index = runner.index(row.segments)
             prefill = _Prefill(index, self._cache, copies, (len(prompts), self._longest))
             ends = np.array([path[-1] for path in row.paths])
             states = runner.flat_states(
-                row.ids, row.positions, prefill, np.unique(ends), self._kept
+                row.ids, row.positions, prefill, np.unique(ends), self._shortcuts
             )
             logits = self._head(states[runner.tensor(ends)])
             last |= {slot: x for (own, _), x in zip(copies, logits, strict=True) for slot in own}
@@ -62,7 +61,7 @@ class Flat:
         positions = self._lengths[by_slot]
         step = _Step(self._cache, self._runner.tensor(positions), int(positions.max()) + 1)
         ids = np.array(tokens)[by_slot]
-        states = self._runner.flat_states(ids, positions, step, kept=self._kept)
+        states = self._runner.flat_states(ids, positions, step, shortcuts=self._shortcuts)
         self._lengths = self._lengths + 1
         return self._head(states[self._runner.tensor(self._slots)])
 
@@ -115,7 +114,7 @@ class _Step(Attending):
         rows, heads = len(self._slots), given.query.shape[1]
         keys, values = keys[:rows, :, : self._length], values[:rows, :, : self._length]
         # The heads that share keys act as several queries of one head, so no key is copied.
-        query = given.query[0].transpose(0, 1).reshape(rows, keys.shape[1], -1, keys.shape[3])
+        query = given.query[0].transpose(0, 1).contiguous().unflatten(1, (keys.shape[1], -1))
         mask = self._mask(given.rule).to(query.dtype)
         if given.softcap is None:
             found = scaled_dot_product_attention(query, keys, values, mask, scale=given.scaling)

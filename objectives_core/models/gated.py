@@ -1,66 +1,76 @@
-"""A gated MLP that keeps two tensors of its inner width for backward, where autograd keeps four."""
+"""A gated MLP that keeps two tensors of its inner width for backward, or none, and not four."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from transformers.models.llama.modeling_llama import LlamaMLP
+
+from objectives_core.models import projection
+from objectives_core.models.allocator import empty
+from objectives_core.models.projection import Norm, Projection, flat, grouped, project, save, saved
+
+# Values at a time, so that the activation is still in the cache when it is multiplied.
+_CPU_TILE = 2**17
 
 
-def is_gated(part: Any) -> bool:
-    """Whether its forward is Llama's, instruction for instruction, as that of many families is."""
-    code, known = getattr(type(part).forward, "__code__", None), LlamaMLP.forward.__code__
-    if code is None or (code.co_code, code.co_names) != (known.co_code, known.co_names):
-        return False
-    return isinstance(part.act_fn, nn.Module) and not part.act_fn.state_dict()
+def gated(
+    rows: Tensor, norm: Norm, parts: Sequence[Projection], activation: nn.Module, forget: bool
+) -> Tensor:
+    """`last(activation(gate(x)) * value(x))` of the normed rows, for these three `parts`.
+
+    `forget`: backward makes the gate and the value again.
+    """
+    if torch.is_grad_enabled():
+        found: Tensor = _Gated.apply(rows, activation, forget, *flat(norm, parts))  # type: ignore[no-untyped-call]
+        return found
+    gate, value = project(rows, norm, parts[:2])
+    return project(_inner(activation, gate, value, value), Norm(), parts[2:])[0]
 
 
-class GatedProjection(torch.autograd.Function):
-    """`W·x + b + scale·B·A·x` of `x = activation(gate) * value`, which backward makes again."""
+def _inner(activation: nn.Module, gate: Tensor, value: Tensor, out: Tensor) -> Tensor:
+    rows = max(1, _CPU_TILE // gate.shape[1] if gate.is_cpu else len(gate))
+    for each, other, place in zip(*(x.split(rows) for x in (gate, value, out)), strict=True):
+        torch.mul(activation(each), other, out=place)
+    return out
 
+
+class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        gate: Tensor,
-        value: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        down: Tensor | None,
-        up: Tensor | None,
-        scale: float,
-        activation: nn.Module,
+        ctx: Any, rows: Tensor, activation: nn.Module, forget: bool, *operands: Any
     ) -> Tensor:
-        inner = (activation(gate) * value).to(weight.dtype)
-        found, narrow = linear(inner, weight, bias), None
-        if down is not None and up is not None:
-            narrow = linear(inner, down)
-            found.addmm_(narrow, up.T, alpha=scale)
-        ctx.scale, ctx.activation = scale, activation
-        ctx.save_for_backward(gate, value, weight, down, up, narrow)
+        norm, (*first, last) = grouped(operands)
+        factors = norm.factors(rows)
+        normed = norm(rows, factors).to(last.weight.dtype)
+        (gate, value), narrows = zip(*(each(normed) for each in first), strict=True)
+        del normed
+        found, narrow = last(_inner(activation, gate, value, empty(value)))
+        wide = (None, None) if forget else (gate, value)
+        save(ctx, rows, factors, activation, *wide, *narrows, narrow, *operands)
         return found
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gate, value, weight, down, up, narrow = ctx.saved_tensors
-        _, _, for_weight, for_bias, for_down, for_up, *_ = ctx.needs_input_grad
-        with torch.enable_grad():
-            opened = ctx.activation(gate := gate.detach().requires_grad_())
-        inner: Any = opened * value if for_weight or for_down else None
-        by_inner, by_down = upstream @ weight, None
-        if down is not None:
-            by_narrow = (upstream @ up).mul_(ctx.scale)
-            by_inner.addmm_(by_narrow, down)
-            by_down = by_narrow.T @ inner if for_down else None
-        by_value = by_inner * opened
-        return (
-            torch.autograd.grad(opened, gate, by_inner.mul_(value))[0],
-            by_value,
-            upstream.T @ inner if for_weight else None,
-            upstream.sum(0) if for_bias else None,
-            by_down,
-            (upstream.T @ narrow).mul_(ctx.scale) if for_up else None,
-            None,
-            None,
-        )
+        rows, factors, activation, gate, value, *rest = saved(ctx)
+        narrows, (norm, parts) = rest[:3], grouped(rest[3:])
+        of_norm, wanted = grouped(ctx.needs_input_grad[3:])
+        with torch.autocast(rows.device.type, enabled=False):
+            normed = norm(rows, factors).to(upstream.dtype)
+            if gate is None:
+                gate, value = (each(normed)[0] for each in parts[:2])
+            with torch.enable_grad():
+                opened = activation(gate := gate.detach().requires_grad_())
+            inner = opened * value
+            by_inner, by_last = projection.backward(
+                parts[2:], wanted[2:], [upstream], inner, narrows[2:]
+            )
+            by_value = torch.mul(by_inner, opened, out=inner)
+            (by_gate,) = torch.autograd.grad(opened, gate, by_inner.mul_(value))
+            del opened, by_inner, gate, value
+            by_normed, by_first = projection.backward(
+                parts[:2], wanted[:2], [by_gate, by_value], normed, narrows[:2]
+            )
+            by_rows, by_norm = norm.backward(by_normed, rows, factors, bool(of_norm.weight))
+        return by_rows, None, None, by_norm, None, *by_first, *by_last

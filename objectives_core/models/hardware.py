@@ -1,13 +1,9 @@
 """Choices that depend on the machine: device, precision, token budget and the allocator."""
 
-import ctypes
-import os
-import platform
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import PartialState
 
@@ -41,6 +37,11 @@ def product_dtype(inputs: torch.Tensor) -> torch.dtype:
     """In which a matrix product of these would run now."""
     kind = inputs.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+
+
+def sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the work that a GPU has queued."""
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
 
 
 def choose_precision(wanted: str, device: torch.device, config: Any) -> str:
@@ -97,24 +98,3 @@ def cached_per_activation(config: Any) -> int:
     shared_by = getattr(config, "num_key_value_heads", None)
     both = isinstance(heads, int) and isinstance(shared_by, int)
     return _ACTIVATION_BYTES * (heads // shared_by if both else 1) // 8  # type: ignore[operator]
-
-
-@contextmanager
-def reusing_freed_memory(device: torch.device) -> Iterator[None]:
-    """Tell glibc to keep freed memory, or each large tensor page-faults in afresh."""
-    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or tuned_by_user:
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # From malloc.h.
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:
-        # Any mallopt call ends glibc's self-tuning, so leave the values that it would reach.
-        libc.mallopt(mmap_max, 65536)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.malloc_trim(0)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from objectives_core.models.allocator import empty
+
 # Logits per chunk: enough rows for an efficient matrix product, and little beside the activations.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 # A trained head keeps the slopes of this many chunks for backward, and recomputes the others.
@@ -90,7 +92,7 @@ class Head:
         if self.weight is None or not states.is_cpu:
             return self.linear(states)
         states = states.to(self.weight.dtype)
-        output = states.new_empty(len(states), len(self.weight))
+        output = empty(states, len(states), len(self.weight))
         for start in range(0, len(self.weight), _CPU_TILE):
             ids = slice(start, start + _CPU_TILE)
             torch.mm(states, self.weight[ids].T, out=output[:, ids])

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from objectives_core.models.hardware import sent
 
 _CAUSAL_FROM_THE_LAST_KEY = 2
 
@@ -22,7 +25,7 @@ class Bounds:
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Bounds":
         starts = [[0, *accumulate(lengths)] for lengths in (queries, keys)]
-        first, second = (torch.tensor(each, dtype=torch.int32, device=device) for each in starts)
+        first, second = (sent(np.array(each, np.int32), device) for each in starts)
         return cls(first, second, max(queries), max(keys))
 
     @property

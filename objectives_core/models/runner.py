@@ -21,12 +21,13 @@ from objectives_core.models.attention import (
 from objectives_core.models.checkpointing import (
     Setting,
     checkpointable_layers,
-    layers_to_recompute,
     recomputing,
+    to_recompute,
 )
+from objectives_core.models.hardware import sent
 from objectives_core.models.head import Head, Squash, head_logprobs
-from objectives_core.models.layout import FLAT_LAYOUTS, Layout, flatten
-from objectives_core.models.shortcuts import Operands, Shortcuts, replacing
+from objectives_core.models.layout import FLAT_LAYOUTS, Layout, Segment, flatten
+from objectives_core.models.shortcuts import Candidates, Shortcuts, replacing
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Runner(nn.Module):
         self._layers = checkpointable_layers(module)
         self._router_losses: list[Tensor] | None = None
         self._router_coefficient = router_coefficient(module.config)
-        self.shortcuts = Shortcuts(module, self._layers)
+        self.candidates = Candidates(module, self._layers)
         self._segment_attention = partial(segment_attention, attention_configs(module))
 
     @property
@@ -141,7 +142,14 @@ class Runner(nn.Module):
         return torch.autocast(self.device.type, torch.bfloat16, enabled=low)
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+        return sent(array, self.device)
+
+    def index(self, segments: Sequence[Segment]) -> SegmentIndex:
+        return SegmentIndex(segments, self.device, self.plan.fused_in, self.plan.shortcuts)
+
+    def shortcuts(self) -> Shortcuts:
+        dtype = self.limits.dtype
+        return self.candidates.usable(dtype) if self.plan.shortcuts else Shortcuts(dtype)
 
     def _picked(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         if self.plan.squash is None:
@@ -167,7 +175,7 @@ class Runner(nn.Module):
         self, sequences: Sequence[TokenSequence], share: bool
     ) -> tuple[Tensor, list[Ints]]:
         row = flatten(sequences, share)
-        index = SegmentIndex(row.segments, self.device, self.plan.fused_in)
+        index = self.index(row.segments)
         ends = [path[s.sources.min() :] for s, path in zip(sequences, row.paths, strict=True)]
         read = np.unique(np.concatenate(ends))
         return self.flat_states(row.ids, row.positions, index, read), row.paths
@@ -178,13 +186,13 @@ class Runner(nn.Module):
         positions: Ints,
         attending: Attending,
         read: Ints | None = None,
-        kept: dict[nn.Module, Operands] | None = None,
+        shortcuts: Shortcuts | None = None,
     ) -> Tensor:
-        """See `Shortcuts.forwards` for the last two."""
+        """`read`: the tokens whose last state is used."""
         tokens = self.tensor(ids[None])
         some = None if read is None or len(read) == len(ids) else self.tensor(read)
         states = self._states(
-            self._setting(self._segment_attention, some, kept),
+            self._passing(len(ids), self._segment_attention, some, shortcuts),
             input_ids=tokens,
             # With no mask, transformers would guess at a packing from the positions.
             attention_mask=torch.ones_like(tokens),
@@ -198,7 +206,7 @@ class Runner(nn.Module):
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
         inputs = {name: self.tensor(array) for name, array in padded(sequences).items()}
         self._reset_rope()
-        states = self._states(self._setting(nullcontext), **inputs)
+        states = self._states(self._passing(inputs["input_ids"].numel()), **inputs)
         width = inputs["input_ids"].shape[1]
         return states, [row * width + np.arange(len(s.ids)) for row, s in enumerate(sequences)]
 
@@ -208,34 +216,36 @@ class Runner(nn.Module):
             with torch.no_grad():
                 self.module(input_ids=self.tensor(np.ones((1, 1), np.int64)), use_cache=False)
 
-    def _setting(
+    @contextmanager
+    def _passing(
         self,
-        attention: Setting,
+        tokens: int,
+        attention: Setting = nullcontext,
         read: Tensor | None = None,
-        kept: dict[nn.Module, Operands] | None = None,
-    ) -> Setting:
-        wanted = self.plan.shortcuts
-        forwards = self.shortcuts.forwards(self.limits.dtype, read, kept) if wanted else {}
+        shortcuts: Shortcuts | None = None,
+    ) -> Iterator[None]:
+        """The model as it is to be for one pass."""
+        shortcuts = shortcuts or self.shortcuts()
+        mode = self.limits.checkpointing if torch.is_grad_enabled() else "off"
+        room, wide = self.limits.token_budget / tokens, shortcuts.wide_share(self._layers)
+        again = to_recompute(mode, self._layers, room, wide)
+        forwards = shortcuts.forwards(read, again.mlp)
 
         @contextmanager
         def setting() -> Iterator[None]:
             with attention(), replacing(forwards):
                 yield
 
-        return setting
+        with self.autocast(), setting(), recomputing(again.whole, setting):
+            yield
 
-    def _states(self, setting: Setting, **inputs: Any) -> Tensor:
+    def _states(self, passing: AbstractContextManager[None], **inputs: Any) -> Tensor:
         """Per input token: what the head is given, or the logits if the model makes its own."""
-        with self.autocast(), setting(), self._recomputing(setting, inputs["input_ids"]):
+        with passing:
             given = self._before_head(inputs)
         if len(given) != 1 or given[0].shape[:2] != inputs["input_ids"].shape:
             raise NotSupported("it does not give one output per input token")
         return given[0].flatten(0, 1)
-
-    def _recomputing(self, setting: Setting, ids: Tensor) -> AbstractContextManager[None]:
-        mode = self.limits.checkpointing if torch.is_grad_enabled() else "off"
-        count = layers_to_recompute(mode, len(self._layers), ids.numel(), self.limits.token_budget)
-        return recomputing(self._layers[:count], setting)
 
     def _before_head(self, inputs: dict[str, Any]) -> list[Tensor]:
         if self.plan.squash is None:

@@ -1,7 +1,7 @@
 """The root module of a model with a score head: sequences in, one number for each out."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Scorer(Runner):
         ids, mask = (self.tensor(array) for array in padded(sequences).values())
         ids = ids.masked_fill(mask == 0, self.module.config.get_text_config().pad_token_id)
         self._reset_rope()
-        with self.autocast(), self._recomputing(nullcontext, ids):
+        with self._passing(ids.numel()):
             scores = own_scores(self.module, input_ids=ids, attention_mask=mask)
         return scores, [np.array([row]) for row in range(len(sequences))]
 

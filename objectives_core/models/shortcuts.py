@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from torch.nn.modules import module as every_module
 
-from objectives_core.models.gated import GatedProjection, is_gated
+from objectives_core.models import llama
+from objectives_core.models.gated import gated
 from objectives_core.models.hardware import product_dtype
+from objectives_core.models.projection import Norm, Projection, project
+from objectives_core.models.shards import is_sharded
 
 _HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 Forwards = Mapping[nn.Module, Callable[..., Any]]
-Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-"""An adapted layer's weight and bias, and its adapter's two matrices unless they are merged."""
 
 
 @contextmanager
@@ -34,14 +35,16 @@ def replacing(forwards: Forwards) -> Iterator[None]:
                 vars(part)["forward"] = before
 
 
-class Shortcuts:
+class Candidates:
+    """The parts of a model that have a shortcut."""
+
     def __init__(self, module: Any, layers: Sequence[nn.Module]) -> None:
         self._adapted = [part for part in module.modules() if type(part) is lora.Linear]
-        self._gated: list[Any] = [part for part in module.modules() if is_gated(part)]
+        self._gated: list[Any] = [part for part in module.modules() if llama.is_gated(part)]
+        self._layers: list[Any] = [layer for layer in layers if llama.is_layer(layer)]
         # A router's balancing loss reads every token.
         routed = hasattr(module.config.get_text_config(), "output_router_logits")
-        last = getattr(layers[-1], "mlp", None) if layers and not routed else None
-        self._last_mlp = last if isinstance(last, nn.Module) else None
+        self._last = layers[-1] if layers and not routed else None
         # Hooks on these would see unfinished states. A sharded model has some.
         earlier = {part for layer in layers[:-1] for part in layer.modules()}
         self._late = set(module.modules()) - earlier - {module.get_input_embeddings()}
@@ -50,40 +53,132 @@ class Shortcuts:
     def adapted_weights(self) -> int:
         return sum(layer.in_features * layer.out_features for layer in self._adapted)
 
-    def forwards(
-        self, dtype: torch.dtype, read: Tensor | None, kept: dict[nn.Module, Operands] | None
-    ) -> Forwards:
-        """`read`: the tokens of a flat row whose last state is used, unless all are.
-
-        `kept` holds operands from pass to pass, and so needs weights that stay as they are.
-        """
-        if _hooks_on_every_module():
-            return {}
+    def usable(self, dtype: torch.dtype) -> "Shortcuts":
+        """As the model is now: a hook or a second adapter can come at any time."""
+        if any(getattr(every_module, f"_global_{kind}_hooks") for kind in _HOOKS):
+            return Shortcuts(dtype)
         names = {
             layer: name for layer in self._adapted if (name := _plain_adapter(layer)) is not None
         }
-        found: dict[nn.Module, Callable[..., Any]] = {
-            layer: partial(_adapted, layer, name, dtype, kept) for layer, name in names.items()
+
+        def plain(linears: Sequence[nn.Module]) -> bool:
+            return all(_unwatched(each) if each in names else _bare(each) for each in linears)
+
+        mlps = {
+            mlp
+            for mlp in self._gated
+            if plain(llama.mlp_linears(mlp)) and _unwatched(mlp.act_fn) and _has_own_forward(mlp)
         }
-        for mlp in self._gated if torch.is_grad_enabled() else ():
-            down = mlp.down_proj
-            plain = _bare(down) or (down in names and _unwatched(down))
-            if plain and _unwatched(mlp.act_fn) and "forward" not in vars(mlp):
-                found[mlp] = partial(_gated, mlp, names.get(down), dtype)
-        last = self._last_mlp
-        if read is not None and last is not None and not any(map(_hooked, self._late)):
-            found[last] = partial(_only_at, found.get(last, last.forward), read)
+        layers = [
+            layer
+            for layer in self._layers
+            if layer.mlp in mlps
+            and plain(llama.attention_linears(layer))
+            and all(map(_unwatched, (layer.self_attn, layer.mlp, *llama.norms_of(layer))))
+            and _has_own_forward(layer)
+        ]
+        last = None if any(map(_hooked, self._late)) else self._last
+        return Shortcuts(dtype, names, mlps, layers, last)
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    dtype: torch.dtype
+    adapters: Mapping[Any, str] = field(default_factory=dict)
+    """Each plain LoRA layer, and its adapter's name."""
+    mlps: set[Any] = field(default_factory=set)
+    layers: Sequence[Any] = ()
+    last: Any = None
+    """The last layer, if nothing would see that it skips tokens."""
+    kept: dict[nn.Module, Projection] | None = None
+
+    def wide_share(self, layers: Sequence[nn.Module]) -> float:
+        """About how much of what these layers keep for backward their MLPs could forget."""
+        mlps: list[Any] = [getattr(layer, "mlp", None) for layer in layers]
+        if not mlps or not self.mlps.issuperset(mlps):
+            return 0
+        width, inner = mlps[0].gate_proj.in_features, mlps[0].gate_proj.out_features
+        return float(2 * inner / (2 * inner + width * (5 if self.layers else 8)))
+
+    def lasting(self) -> "Shortcuts":
+        """With adapters merged once, for as long as no weight moves."""
+        return replace(self, kept={})
+
+    def forwards(self, read: Tensor | None, forgetting: Sequence[nn.Module]) -> Forwards:
+        """`read`: the tokens of a flat row whose last state is used, unless all are.
+
+        The MLPs of the layers in `forgetting` make their wide tensors again in backward.
+        """
+        forgetful = {getattr(layer, "mlp", None) for layer in forgetting}
+        found: dict[nn.Module, Callable[..., Any]] = {
+            layer: partial(self._adapted, layer) for layer in self.adapters
+        }
+        found |= {mlp: partial(self._mlp, mlp, mlp in forgetful) for mlp in self.mlps}
+        for layer in self.layers:
+            feed_forward = partial(self._gated, layer.mlp, layer.mlp in forgetful)
+            some = read if layer is self.last else None
+            found[layer] = partial(self._layer, layer, feed_forward, some)
+        if read is not None and isinstance(mlp := getattr(self.last, "mlp", None), nn.Module):
+            found[mlp] = partial(_only_at, found.get(mlp, mlp.forward), read)
         return found
+
+    def _layer(
+        self,
+        layer: Any,
+        feed_forward: Callable[[Tensor, Norm], Tensor],
+        read: Tensor | None,
+        *given: Any,
+        **named: Any,
+    ) -> Any:
+        angles = named.get("position_embeddings")
+        if (
+            "attending" in named
+            and len(given) == 1
+            and given[0].dtype == torch.float32
+            and product_dtype(given[0]) == self.dtype
+            and angles is not None
+            and not any(each.requires_grad for each in angles)
+        ):
+            return llama.forward(layer, self._projection, feed_forward, read, given[0], **named)
+        return type(layer).forward(layer, *given, **named)
+
+    def _mlp(self, mlp: Any, forget: bool, states: Tensor) -> Any:
+        if product_dtype(states) != self.dtype:
+            return type(mlp).forward(mlp, states)
+        found = self._gated(mlp, forget, states.flatten(0, -2).to(self.dtype), Norm())
+        return found.contiguous().unflatten(0, states.shape[:-1])
+
+    def _gated(self, mlp: Any, forget: bool, rows: Tensor, norm: Norm) -> Tensor:
+        parts = [self._projection(each) for each in llama.mlp_linears(mlp)]
+        return gated(rows, norm, parts, mlp.act_fn, forget)
+
+    def _adapted(self, layer: Any, inputs: Tensor, *more: Any, **named: Any) -> Any:
+        """The adapter's product adds into the base's, which spares peft's casts and two passes."""
+        if more or named or product_dtype(inputs) != self.dtype:
+            return lora.Linear.forward(layer, inputs, *more, **named)
+        (found,) = project(inputs.reshape(-1, inputs.shape[-1]), Norm(), [self._projection(layer)])
+        return found.contiguous().view(*inputs.shape[:-1], found.shape[1])
+
+    def _projection(self, layer: Any) -> Projection:
+        if layer not in self.adapters:
+            return Projection(*_cast(self.dtype, layer.weight, layer.bias))
+        if self.kept is not None and layer in self.kept:
+            return self.kept[layer]
+        name, base = self.adapters[layer], layer.base_layer
+        down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+        found = Projection(*_cast(self.dtype, base.weight, base.bias, down, up))
+        found = found._replace(scale=layer.scaling[name])
+        return found if self.kept is None else self.kept.setdefault(layer, found.merged())
+
+
+def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    return [None if each is None else each.to(dtype) for each in tensors]
 
 
 def _only_at(forward: Callable[..., Tensor], read: Tensor, states: Tensor) -> Tensor:
     """No token attends to what the last layer's MLP gives, so it matters only where it is read."""
     found = forward(states.index_select(1, read))
     return found.new_zeros(*states.shape[:2], found.shape[2]).index_copy(1, read, found)
-
-
-def _hooks_on_every_module() -> bool:
-    return any(getattr(every_module, f"_global_{kind}_hooks") for kind in _HOOKS)
 
 
 def _plain_adapter(layer: Any) -> str | None:
@@ -95,70 +190,24 @@ def _plain_adapter(layer: Any) -> str | None:
         each[names[0]] for each in (layer.lora_dropout, layer.lora_A, layer.lora_B)
     )
     drops = dropout.training and not isinstance(dropout, nn.Identity)
-    if drops or "forward" in vars(layer) or not all(map(_bare, (layer.base_layer, down, up))):
+    if drops or not _has_own_forward(layer) or not all(map(_bare, (layer.base_layer, down, up))):
         return None
     return str(names[0]) if down.bias is None and up.bias is None else None
 
 
 def _bare(part: Any) -> bool:
     """A quantised weight is of another type. So is a sharded one, but not while its layer runs."""
-    weight = part.weight if type(part) is nn.Linear else None
-    return (type(weight) is nn.Parameter or hasattr(weight, "full_tensor")) and _unwatched(part)
+    weight: Any = part.weight if type(part) is nn.Linear else None
+    return (type(weight) is nn.Parameter or is_sharded(weight)) and _unwatched(part)
 
 
 def _hooked(part: Any) -> bool:
     return any(getattr(part, f"_{kind}_hooks") for kind in _HOOKS)
 
 
+def _has_own_forward(part: Any) -> bool:
+    return "forward" not in vars(part)
+
+
 def _unwatched(part: Any) -> bool:
-    return not _hooked(part) and "forward" not in vars(part)
-
-
-def _gated(mlp: Any, name: str | None, dtype: torch.dtype, states: Tensor) -> Any:
-    if product_dtype(states) != dtype:
-        return type(mlp).forward(mlp, states)
-    gate, value = (part(states).flatten(0, -2) for part in (mlp.gate_proj, mlp.up_proj))
-    scale = 0 if name is None else mlp.down_proj.scaling[name]
-    operands = _operands(mlp.down_proj, name, dtype)
-    found = GatedProjection.apply(gate, value, *operands, scale, mlp.act_fn)  # type: ignore[no-untyped-call]
-    return found.unflatten(0, states.shape[:-1])
-
-
-def _adapted(
-    layer: Any,
-    name: str,
-    dtype: torch.dtype,
-    kept: dict[nn.Module, Operands] | None,
-    inputs: Tensor,
-    *more: Any,
-    **named: Any,
-) -> Any:
-    """The adapter's product adds into the base's, which spares peft's casts and two passes."""
-    if more or named or product_dtype(inputs) != dtype:
-        return lora.Linear.forward(layer, inputs, *more, **named)
-    if kept is not None and layer not in kept:
-        kept[layer] = _lasting(_operands(layer, name, dtype), layer.scaling[name])
-    weight, bias, down, up = _operands(layer, name, dtype) if kept is None else kept[layer]
-    rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
-    found = linear(rows, weight, bias)
-    if down is not None and up is not None:
-        found.addmm_(linear(rows, down), up.T, alpha=layer.scaling[name])
-    return found.view(*inputs.shape[:-1], len(weight))
-
-
-def _operands(layer: Any, name: str | None, dtype: torch.dtype) -> Operands:
-    base = layer if name is None else layer.base_layer
-    weight, bias = base.weight.to(dtype), None if base.bias is None else base.bias.to(dtype)
-    if name is None:
-        return weight, bias, None, None
-    return weight, bias, layer.lora_A[name].weight.to(dtype), layer.lora_B[name].weight.to(dtype)
-
-
-def _lasting(operands: Operands, scale: float) -> Operands:
-    """Merged into a copy, as unmerging would drift. Not in bf16, which would round it away."""
-    weight, bias, down, up = operands
-    if weight.dtype != torch.float32 or down is None or up is None:
-        return operands
-    # A sharded model frees its own bias after each pass.
-    own_bias = None if bias is None else bias.clone()
-    return torch.addmm(weight.T, down.T, up.T, alpha=scale).T, own_bias, None, None
+    return not _hooked(part) and _has_own_forward(part)

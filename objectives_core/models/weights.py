@@ -10,7 +10,7 @@ from torch import nn
 
 from objectives_core.contract.setup import Needs
 from objectives_core.errors import UsageError
-from objectives_core.models.sharding import local_part
+from objectives_core.models.shards import local_part
 from objectives_core.models.sources import base_of, is_peft_model
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

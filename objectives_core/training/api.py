@@ -6,7 +6,7 @@ from typing import Any
 
 from objectives_core import registry
 from objectives_core.contract.objective import POLICY, Objective
-from objectives_core.models.hardware import reusing_freed_memory
+from objectives_core.models.allocator import reusing_freed_memory
 from objectives_core.settings import EvalSettings, TrainSettings
 from objectives_core.training.assembly import assemble
 from objectives_core.training.batches import Split

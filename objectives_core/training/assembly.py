@@ -18,7 +18,8 @@ from objectives_core.models.remembering import Remembered
 from objectives_core.models.runner import Limits, Plan, Runner, Unverified
 from objectives_core.models.scorer import Scorer
 from objectives_core.models.selfcheck import choose_plan
-from objectives_core.models.sharding import Sharding, is_sharded, wants_sharding
+from objectives_core.models.sharding import Sharding, wants_sharding
+from objectives_core.models.shards import is_sharded
 from objectives_core.models.shared import Shared, Vocabulary
 from objectives_core.models.sources import ModelSource
 from objectives_core.models.vocabulary import stop_ids

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from objectives_core.errors import UsageError, one_line
 from objectives_core.models.ranks import Ranks
-from objectives_core.models.sharding import gathered, is_sharded
+from objectives_core.models.shards import gathered, is_sharded
 from objectives_core.training.state import Snapshot
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ import torch
 from objectives_core.contract.objective import steps_per_batch
 from objectives_core.contract.schema import Schema
 from objectives_core.models.layout import tokens_run
-from objectives_core.models.sharding import local_part
+from objectives_core.models.shards import local_part
 from objectives_core.training.batches import sequences_by_row
 from objectives_core.training.engine import Engine
 from objectives_core.training.loop import Loop

@@ -108,6 +108,7 @@ class Engine:
                 if share.requires_grad:
                     self.ranks.pace.backward(share)
                     differentiable = True
+                del share  # Its spent graph would keep a CPU's free memory in fragments.
             return differentiable
 
         with torch.enable_grad(), self._batch(_TRAINING, step, table):

@@ -11,7 +11,8 @@ import torch
 from objectives_core.contract.callback import Callback
 from objectives_core.contract.objective import POLICY, steps_per_batch
 from objectives_core.models import loading, sources, weights
-from objectives_core.models.hardware import choose_device, reusing_freed_memory
+from objectives_core.models.allocator import reusing_freed_memory
+from objectives_core.models.hardware import choose_device
 from objectives_core.models.ranks import Ranks
 from objectives_core.models.remembering import Remembered
 from objectives_core.reports.summary import summary

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from objectives_core.errors import NotFiniteError
 from objectives_core.models.ranks import Ranks
-from objectives_core.models.sharding import is_sharded, local_part, placed_like
+from objectives_core.models.shards import is_sharded, local_part, placed_like
 from objectives_core.settings import TrainSettings
 from objectives_core.training.optimizer_choice import build_optimizer
 from objectives_core.training.schedules import Schedule

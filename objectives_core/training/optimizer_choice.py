@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from objectives_core.errors import UsageError, described_error, suggest
-from objectives_core.models.sharding import is_sharded
+from objectives_core.models.shards import is_sharded
 from objectives_core.settings import TrainSettings
 
 # These need a closure, sparse gradients, or matrices alone.

@@ -1,0 +1,135 @@
+"""Llama's decoder layer, which other families share: how to know one, and a leaner forward."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from objectives_core.models.allocator import empty
+from objectives_core.models.attention import attend
+from objectives_core.models.projection import Norm, Projection, project
+
+# Their attention is Llama's, but for a window, which the mask has too, and Qwen3's two norms.
+_ATTENDING_ALIKE = ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+
+def _instructions(kind: Any) -> object:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return code and (code.co_code, code.co_names)
+
+
+@cache
+def _is_like(kind: type, part: str, family: str = "Llama") -> bool:
+    """Whether its forward is that of the family's part, instruction for instruction."""
+    module = import_module(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
+    return _instructions(kind) == _instructions(getattr(module, family + part))
+
+
+def is_gated(part: Any) -> bool:
+    if not _is_like(part.__class__, "MLP"):
+        return False
+    activation = getattr(part, "act_fn", None)
+    writes = getattr(activation, "inplace", False)
+    return isinstance(activation, nn.Module) and not activation.state_dict() and not writes
+
+
+def is_layer(layer: Any) -> bool:
+    return (
+        _is_like(layer.__class__, "DecoderLayer")
+        and is_gated(layer.mlp)
+        and all(_is_like(norm.__class__, "RMSNorm") for norm in norms_of(layer))
+        and any(_is_like(layer.self_attn.__class__, "Attention", f) for f in _ATTENDING_ALIKE)
+        and _rotates_halves(layer.self_attn.__class__)
+    )
+
+
+@cache
+def _rotates_halves(attention: Any) -> bool:
+    """Some families pair a head's neighbouring values, in a function of the same name."""
+    values = torch.linspace(-1, 1, 8, device="cpu").view(1, 1, 8)
+    cos, sin = values.cos(), values.sin()
+    try:
+        own = inspect.unwrap(attention.forward).__globals__["apply_rotary_pos_emb"]
+        found = own(values[None], values[None], cos, sin)[0][0]
+        return torch.allclose(found, _rotated(values, cos, sin, 1))
+    except Exception:  # A library may have put a GPU's kernel there.
+        return False
+
+
+def norms_of(layer: Any) -> tuple[Any, Any]:
+    return layer.input_layernorm, layer.post_attention_layernorm
+
+
+def attention_linears(layer: Any) -> list[nn.Module]:
+    return [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"]
+
+
+def mlp_linears(mlp: Any) -> list[nn.Module]:
+    return [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+
+
+def forward(
+    layer: Any,
+    projection_of: Callable[[nn.Module], Projection],
+    feed_forward: Callable[[Tensor, Norm], Tensor],
+    read: Tensor | None,
+    states: Tensor,
+    *,
+    attention_mask: Any,
+    position_embeddings: tuple[Tensor, Tensor],
+    **others: Any,
+) -> Tensor:
+    """On a flat row. With `read`, the other tokens' states pass through unchanged."""
+    own, rows = layer.self_attn, states.squeeze(0)
+    first, second = (Norm(each.weight, each.variance_epsilon) for each in norms_of(layer))
+    *into, out = map(projection_of, attention_linears(layer))
+    query, key, value = (x.unflatten(1, (-1, own.head_dim)) for x in project(rows, first, into))
+    if hasattr(own, "q_norm") and _is_like(own.__class__, "Attention", "Qwen3"):
+        query, key = own.q_norm(query), own.k_norm(key)
+    cos, sin = (each[0, :, None] for each in position_embeddings)
+    query, key = (_rotate(each, cos, sin) for each in (query, key))
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    seen, _ = attend(own, query, key, value, attention_mask, scaling=own.scaling, **others)
+    seen = seen.squeeze(0).flatten(1)
+    if read is not None:
+        rows, seen = rows.index_select(0, read), seen.index_select(0, read)
+    rows = _added(project(seen, Norm(), [out])[0], rows)
+    rows = _added(feed_forward(rows, second), rows)
+    return rows[None] if read is None else states.index_copy(1, read, rows[None])
+
+
+def _added(spare: Tensor, rows: Tensor) -> Tensor:
+    return spare.add_(rows) if spare.dtype == rows.dtype and spare.is_contiguous() else rows + spare
+
+
+def _rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not values.requires_grad:
+        return _rotated(values, cos, sin, 1)
+    found: Tensor = _Rotation.apply(values, cos, sin)  # type: ignore[no-untyped-call]
+    return found
+
+
+def _rotated(values: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """With `sign` -1, by the transposed matrix."""
+    found = torch.mul(values, cos, out=empty(values))
+    (low, high), sines, halves = values.chunk(2, -1), sin.chunk(2, -1)[::sign], found.chunk(2, -1)
+    halves[0].addcmul_(high, sines[0], value=-sign)
+    halves[1].addcmul_(low, sines[1], value=sign)
+    return found
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(values, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(upstream, cos, sin, -1), None, None
