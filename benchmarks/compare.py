@@ -144,8 +144,7 @@ def main(argv: list[str]) -> None:
         if machine["auto"] != "fp32":
             usual += [AUTO, PLAIN_BF16] if on_gpu else [AUTO]
         for job in jobs:
-            rivals = () if on_gpu else BENCHMARKS[job.benchmark].rivals
-            names = arguments.sides or [*usual, *rivals]
+            names = arguments.sides or usual
             for report in run_job(job, names, quick_defaults=arguments.benchmark == "all"):
                 write(arguments, machine, [*reports, report])
             reports.append(report)

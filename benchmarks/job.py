@@ -36,11 +36,12 @@ class Job:
 
     @property
     def warm_up_steps(self) -> int:
-        return 0 if self.epochs > 1 or self.widest_only else 1
+        """In full tuning the peak needs one too, as the optimizer's moments come after a step."""
+        return 0 if self.epochs > 1 or (self.widest_only and BENCHMARKS[self.benchmark].lora) else 1
 
     @property
     def steps(self) -> int:
-        return 1 if self.widest_only else self.warm_up_steps + self.timed_steps * self.epochs
+        return self.warm_up_steps + (1 if self.widest_only else self.timed_steps * self.epochs)
 
     def rows(self) -> list[Row]:
         every, size = read_rows(self.data), self.batch_size
@@ -50,10 +51,10 @@ class Job:
         timed, rest = every[: self.timed_steps * size], every[self.timed_steps * size :]
         longest = max(timed, key=length)
         if self.widest_only:
-            return timed[timed.index(longest) // size * size :][:size]
+            timed = timed[timed.index(longest) // size * size :][:size]
         if not self.warm_up_steps:
             return timed
-        if BENCHMARKS[self.benchmark].brief_warm_up:
+        if self.device == "cpu":  # There one long row about fills a micro-batch.
             rest.sort(key=length)
         # A row as long as any makes the process touch all the memory that it will need.
         long = min(rest[size - 1 :], key=lambda row: abs(length(row) - length(longest)))
@@ -75,6 +76,8 @@ class Measurement:
     necessary_flops: list[float] = field(default_factory=list)
     product_rates: list[float] = field(default_factory=list)
     """The machine's, in operations per second, measured after each of this side's steps."""
+    seconds_by_operation: dict[str, float] = field(default_factory=dict)
+    """Of the last step, if it was profiled."""
 
 
 def length(row: Row) -> int:

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 import objectives_core as oc
 import objectives_core.training.api
+from breakdown import seconds_by_operation
 from necessary import Scored, product_rate, step_flops
 from objectives_core.contract.tokens import sequences_of
 from objectives_core.models.handle import Handle
@@ -24,6 +25,7 @@ class Watcher(oc.Callback):
 
     def __init__(self, entrant: Entrant) -> None:
         self._entrant, split = entrant, Engine.split
+        self._profile = torch.profiler.profile() if entrant.options.pop("profile", False) else None
 
         def noting(engine: Engine, batch: Any) -> list[list[int]]:
             self._engine, self._batch = engine, batch
@@ -33,9 +35,15 @@ class Watcher(oc.Callback):
 
     def record(self, step: oc.Step) -> None:
         self._entrant.end_turn(lambda: self._note(step.metrics["epoch"] <= 1))
+        to_come = self._entrant.job.steps - len(self._entrant.measured.product_rates)
+        if self._profile is not None and to_come == 1:
+            self._profile.start()
 
     def _note(self, first_epoch: bool) -> None:
         job, measured, models = self._entrant.job, self._entrant.measured, self._engine.models
+        if self._profile is not None and len(measured.product_rates) == job.steps - 1:
+            self._profile.stop()
+            measured.seconds_by_operation = seconds_by_operation(self._profile)
         fields: dict[str, list[Scored]] = {
             name: [(each.ids.tolist(), each.scored.tolist()) for each in sequences_of(field)]
             for name in ("chosen", "rejected", "completion")
@@ -68,6 +76,7 @@ def main() -> None:
     if benchmark.lora:
         options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
     drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)
+    watcher = Watcher(entrant)
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
             benchmark.objective,
@@ -86,7 +95,7 @@ def main() -> None:
             warmup_steps=0,
             shuffle=False,
             seed=job.seed,
-            callback=[Watcher(entrant)],
+            callback=[watcher],
             **options,
         )
     entrant.measured.step_seconds = [step["seconds"] for step in run.metrics]

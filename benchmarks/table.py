@@ -38,8 +38,6 @@ class Benchmark:
     lora: bool = True
     steps: int = 3
     """Timed ones, in the whole table."""
-    brief_warm_up: bool = False
-    """On the file's shortest rows, where one long row fills a micro-batch."""
     epochs: int = 1
     """With several, the whole run is timed, and it has no warm-up."""
     teacher: str | None = None
@@ -48,8 +46,6 @@ class Benchmark:
     """Set if the objective samples."""
     tuned: dict[str, Side]
     """`tuned` was the fastest in trials. Of those that are run, the fastest counts."""
-    rivals: tuple[str, ...] = ()
-    """Variants that trials could not tell from `tuned`, and which therefore run too."""
     speed_over_tuned: float
     speed_over_defaults: float | None = None
     memory_of_defaults: float
@@ -85,16 +81,13 @@ DPO = Benchmark(
 )
 
 BENCHMARKS = {
-    "dpo": replace(DPO, rivals=("eager",), speed_over_defaults=5),
-    "dpo-long-prompts": replace(
-        DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2, brief_warm_up=True
-    ),
+    "dpo": replace(DPO, speed_over_defaults=5),
+    "dpo-long-prompts": replace(DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2),
     "dpo-long-answers": replace(
         DPO,
         title="DPO, long answers",
         file="dpo_en_demo.json",
         steps=2,
-        brief_warm_up=True,
         speed_over_tuned=1.8,
     ),
     "dpo-full": replace(

@@ -45,7 +45,7 @@ def test_head_in_many_chunks(lora, tokenizer, monkeypatch):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(
     ("mode", "budget", "recomputed"),
-    [("on", 999, 2), ("off", 1, 0), ("auto", 999, 0), ("auto", 1, 2), ("auto", 40, 1)],
+    [("on", 999, 2), ("off", 1, 0), ("auto", 999, 0), ("auto", 1, 2), ("auto", 20, 1)],
 )
 def test_checkpointing_recomputes_layers(mode, budget, recomputed, lora, layout, tokenizer):
     options = {"gradient_checkpointing": mode, "token_budget": budget, "layout": layout}

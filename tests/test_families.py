@@ -1,6 +1,7 @@
 """Each family is right on rows longer than its window: on the fast path, or by fallback."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -208,9 +209,11 @@ def test_wrong_values_on_the_tree_step_down_to_packed(monkeypatch, tokenizer, ca
 
 
 def test_wrong_gradients_alone_step_down(monkeypatch):
-    right = attention.SegmentIndex.keys_by_segment
+    right = attention.SegmentIndex.attend
     monkeypatch.setattr(
-        attention.SegmentIndex, "keys_by_segment", lambda self, states: right(self, states.detach())
+        attention.SegmentIndex,
+        "attend",
+        lambda self, x: right(self, replace(x, key=x.key.detach())),
     )
     verdict = selfcheck.choose_plan(make_model(), "tiny", Layout.TREE)
     assert verdict.plan.layout is Layout.PLAIN

@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import objectives_core as oc
 import plain
 from objectives_core.models import head, kernels, shortcuts
-from objectives_core.models.gated import GatedProjection
 from objectives_core.models.layout import Layout
+from objectives_core.models.projection import Projection
 from support import assert_close, assert_matches, start
 from tiny import COMPLETIONS, PAIRS, VOCABULARY, make_model, nudged
 
@@ -68,8 +68,8 @@ def test_an_adapter_that_changes_after_the_self_check_is_followed(name, change, 
 
 
 def test_a_wrong_fused_adapter_is_found_though_the_adapter_is_zero(monkeypatch, capsys, tokenizer):
-    right = shortcuts._operands
-    monkeypatch.setattr(shortcuts, "_operands", lambda *a: (*right(*a)[:3], 2 * right(*a)[3]))
+    right = shortcuts.Shortcuts._projection
+    monkeypatch.setattr(shortcuts.Shortcuts, "_projection", lambda *a: right(*a)._replace(scale=5))
     engine, batch = start("sft", make_model(), COMPLETIONS, lora=True)
     assert "no shortcuts, as with them log-probs differ" in capsys.readouterr().err
     assert not any(p.any() for n, p in engine.policy.module.named_parameters() if "lora_B" in n)
@@ -94,11 +94,12 @@ def test_a_gated_mlp_keeps_two_wide_tensors(activation, lora, tokenizer):
     assert (len({tensor.data_ptr() for tensor in wide}) == 2 * 2) == (activation != "prelu")
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma"])
 @pytest.mark.parametrize("watched", [False, True])
-def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(watched, monkeypatch):
-    engine, batch = start("sft", make_model(), COMPLETIONS[3:4])
-    sizes, own = [], GatedProjection.apply
-    monkeypatch.setattr(GatedProjection, "apply", lambda *a: sizes.append(len(a[0])) or own(*a))
+def test_the_last_mlp_runs_only_on_the_tokens_that_are_read(watched, family, monkeypatch):
+    engine, batch = start("sft", make_model(family), COMPLETIONS[3:4])
+    sizes, own = [], shortcuts.gated
+    monkeypatch.setattr(shortcuts, "gated", lambda *a: sizes.append(len(a[0])) or own(*a))
     if watched:
         engine.policy.module.model.norm.register_forward_hook(lambda *_: None)
     engine.accumulate(batch, step=1)
@@ -157,8 +158,8 @@ def test_a_head_with_a_bias_in_uneven_tiles(lora, monkeypatch, tokenizer):
 @pytest.mark.parametrize(("budget", "merged"), [(999, True), (1, False)])
 def test_sampling_follows_the_adapter_and_leaves_the_weights(budget, merged, monkeypatch):
     engine, batch = start("sft", make_model(), COMPLETIONS, lora=True, token_budget=budget)
-    model, merges, merge = engine.policy.module, [], shortcuts._lasting
-    monkeypatch.setattr(shortcuts, "_lasting", lambda *args: merges.append(1) or merge(*args))
+    model, merges, merge = engine.policy.module, [], Projection.merged
+    monkeypatch.setattr(Projection, "merged", lambda *args: merges.append(1) or merge(*args))
     engine.policy.sample(batch.prompt, max_new_tokens=2)  # The probe has a budget of its own.
     merges.clear()
     samples = []

@@ -1,0 +1,139 @@
+"""The layer that is differentiated by hand, attention in blocks, and what backward runs again."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.models.llama import modeling_llama
+
+import plain
+from objectives_core.models import allocator, blockwise, gated, llama
+from objectives_core.models.checkpointing import to_recompute
+from support import assert_close, assert_matches, start, take_gradients
+from tiny import COMPLETIONS, PAIRS, make_model, nudged
+
+
+@pytest.fixture
+def lean_calls(monkeypatch):
+    """With sizes at which a tiny model takes the branches that a large one does."""
+    monkeypatch.setattr(allocator, "_LARGE", 1)
+    monkeypatch.setattr(blockwise, "BLOCK", 7)
+    monkeypatch.setattr(blockwise, "_SCORES_TO_SPREAD", 60)
+    monkeypatch.setattr(gated, "_CPU_TILE", 500)
+    calls, own = [], llama.forward
+    monkeypatch.setattr(llama, "forward", lambda *a, **k: calls.append(a[0]) or own(*a, **k))
+    return calls
+
+
+def dpo_matches(engine, batch, reference, tokenizer):
+    nudged(engine.policy.module)
+    assert_matches(
+        engine, batch, lambda m: plain.loss("dpo-sigmoid", m, reference, tokenizer, PAIRS)
+    )
+
+
+@pytest.mark.parametrize("budget", [999, 30, 12])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("family", "changes", "lean"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+        ("llama", {"hidden_act": "linear", "num_key_value_heads": 4}, True),
+        ("mistral", {"sliding_window": 5}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {}, True),
+        ("gemma", {}, False),
+        ("ernie4_5", {}, False),
+    ],
+)
+def test_loss_and_every_gradient(family, changes, lean, lora, budget, lean_calls, tokenizer):
+    model, reference = (nudged(make_model(family, **changes), seed=5) for _ in range(2))
+    engine, batch = start("dpo-sigmoid", model, PAIRS, lora=lora, token_budget=budget)
+    assert engine.policy.runner.plan.shortcuts
+    dpo_matches(engine, batch, reference, tokenizer)
+    assert bool(lean_calls) == lean
+
+
+def test_an_adapter_on_some_layers_beside_a_norm_that_trains(lean_calls, tokenizer):
+    model = get_peft_model(make_model(), LoraConfig(target_modules=["v_proj", "up_proj"]))
+    model.get_base_model().model.layers[1].input_layernorm.requires_grad_()
+    engine, batch = start("sft", nudged(model), COMPLETIONS)
+    lean_calls.clear()
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+    assert len(lean_calls) == 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["input_layernorm", "post_attention_layernorm", "self_attn.k_proj", "mlp", "mlp.act_fn"],
+)
+def test_a_layer_with_a_hook_inside_runs_its_own_forward(name, lean_calls, tokenizer):
+    engine, batch = start("dpo-sigmoid", make_model(), PAIRS)
+    first, second = engine.policy.module.model.layers
+    first.get_submodule(name).register_forward_hook(lambda _, __, out: out.tanh() * 3)
+    lean_calls.clear()
+    dpo_matches(engine, batch, make_model(), tokenizer)
+    assert first not in lean_calls
+    assert second in lean_calls
+
+
+def test_a_changed_rotation_is_found(monkeypatch, capsys, tokenizer):
+    assert start("sft", make_model(), COMPLETIONS)[0].policy.runner.plan.shortcuts
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    engine, batch = start("dpo-sigmoid", make_model(), PAIRS)
+    assert "no shortcuts" in capsys.readouterr().err
+    dpo_matches(engine, batch, make_model(), tokenizer)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_bf16_is_as_near_to_float32_as_the_plain_forward_in_bf16(lora, lean_calls, tokenizer):
+    options = {"precision": "bf16", "lora": lora, "token_budget": 40}
+    engine, batch = start("sft", make_model(), COMPLETIONS, **options)
+    policy = nudged(engine.policy.module)
+
+    def gradient():
+        return torch.cat([each.flatten() for each in take_gradients(policy).values()])
+
+    lean_calls.clear()
+    engine.accumulate(batch, step=1)
+    found, own = gradient(), []
+    assert lean_calls
+    for low in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=low):
+            loss = plain.loss("sft", policy, None, tokenizer, COMPLETIONS)
+        loss.backward()
+        own.append(gradient())
+    assert (found - own[0]).norm() < 1.5 * (own[1] - own[0]).norm()
+
+
+def test_a_graph_that_is_kept_gives_the_same_gradient_twice(lean_calls):
+    engine, batch = start("sft", make_model(), COMPLETIONS[3:4], token_budget=20)
+    total = engine.policy.logprobs(batch.completion).sum()
+    trained = list(engine.trained().values())
+    first, second = (torch.autograd.grad(total, trained, retain_graph=True) for _ in range(2))
+    for pair in zip(first, second, strict=True):
+        assert_close(*pair, 0)
+
+
+@pytest.mark.parametrize("wide", [0, 0.4, 0.55])
+@pytest.mark.parametrize("room", [1, 0.9, 0.6, 0.45, 0.3, 0.01])
+def test_auto_frees_what_is_over_the_budget_and_little_more(room, wide):
+    again = to_recompute("auto", range(30), room, wide)
+    spare = len(again.whole) + wide * len(again.mlp) - 30 * (1 - room)
+    assert -1e-9 <= spare < 1
+    assert set(again.whole).isdisjoint(again.mlp)
+    assert bool(again.whole) == (1 - room > wide)
+
+
+def test_what_a_row_keeps_follows_the_budget():
+    def kept(budget):
+        model, sizes = make_model(num_hidden_layers=8, intermediate_size=96), {}
+        engine, batch = start("sft", model, COMPLETIONS[3:4], lora=True, token_budget=budget)
+        weights = {p.data_ptr() for p in engine.policy.module.parameters()}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.update({x.data_ptr(): x.numel()}) or x, lambda x: x
+        ):
+            logprobs = engine.policy.logprobs(batch.completion)
+        assert logprobs.requires_grad
+        return sum(size for place, size in sizes.items() if place not in weights)
+
+    assert kept(30) < 0.8 * kept(999)
