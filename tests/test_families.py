@@ -198,10 +198,12 @@ def test_a_leak_too_small_to_see_in_the_values_is_caught(capsys):
 
 
 def test_wrong_values_on_the_tree_step_down_to_packed(monkeypatch, tokenizer, capsys):
-    right = attention.MaskRule.additive
-    monkeypatch.setattr(
-        attention.MaskRule, "additive", lambda *args: right(*args) + torch.arange(args[2]) / 10
-    )
+    right = attention.SegmentIndex.attend
+
+    def wrong_with_a_shared_prefix(self, given):
+        return right(self, given) * (1 if self.gather is None else 1.1)
+
+    monkeypatch.setattr(attention.SegmentIndex, "attend", wrong_with_a_shared_prefix)
     engine, batch = start("sft", make_model(), COMPLETIONS)
     assert engine.policy.runner.plan.layout is Layout.PACKED
     assert "not tree, as log-probs differ" in capsys.readouterr().err

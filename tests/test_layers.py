@@ -1,5 +1,7 @@
 """The layer that is differentiated by hand, attention in blocks, and what backward runs again."""
 
+from functools import wraps
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -74,6 +76,46 @@ def test_a_layer_with_a_hook_inside_runs_its_own_forward(name, lean_calls, token
     dpo_matches(engine, batch, make_model(), tokenizer)
     assert first not in lean_calls
     assert second in lean_calls
+
+
+class Doubling(modeling_llama.LlamaRMSNorm):
+    def forward(self, states):
+        return 2 * super().forward(states)
+
+
+@pytest.mark.parametrize("change", ["subclass", "other norm", "class", "activation", "head's norm"])
+def test_a_part_that_changes_after_the_self_check_is_followed(change, monkeypatch, tokenizer):
+    model = make_model("qwen3" if change == "head's norm" else "llama")
+    engine, batch = start("sft", model, COMPLETIONS)
+    layer, own = engine.policy.module.model.layers[0], modeling_llama.LlamaRMSNorm.forward
+    if change == "subclass":
+        layer.input_layernorm = Doubling(32)
+    elif change == "other norm":
+        layer.input_layernorm = torch.nn.LayerNorm(32)
+    elif change == "class":
+        monkeypatch.setattr(Doubling.__base__, "forward", wraps(own)(lambda *a: 2 * own(*a)))
+    elif change == "activation":
+        layer.mlp.act_fn = torch.nn.PReLU()
+    else:
+        layer.self_attn.q_norm.register_forward_hook(lambda _, __, out: out.flip(2))
+    assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_policy_on_its_own_forward_starts_equal_to_a_lean_reference(precision):
+    engine, batch = start("dpo-sigmoid", make_model(), PAIRS, precision=precision)
+    engine.policy.module.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert engine.accumulate(batch, step=1)["rewards/margins"] == 0
+
+
+def test_a_layers_output_is_not_a_view(lean_calls):
+    """Under FSDP, a hook that wrote to one would crash backward."""
+    engine, batch = start("sft", make_model(), COMPLETIONS)
+    first, views = engine.policy.module.model.layers[0], []
+    first.register_forward_hook(lambda _, __, out: views.append(out._is_view()))
+    lean_calls.clear()
+    engine.accumulate(batch, step=1)
+    assert (views, lean_calls[0]) == ([False], first)
 
 
 def test_a_changed_rotation_is_found(monkeypatch, capsys, tokenizer):

@@ -87,10 +87,12 @@ def test_the_score_is_read_at_eos_when_pad_is_eos(tokenizer):
 def test_a_head_of_zeros_does_not_blind_the_self_check(monkeypatch):
     model = start("reward", make_model(), PAIRS)[0].policy.module
     model.score.weight.data.zero_()
-    right = attention.MaskRule.additive
-    monkeypatch.setattr(
-        attention.MaskRule, "additive", lambda *args: right(*args) + torch.arange(args[2]) / 10
-    )
+    right = attention.SegmentIndex.attend
+
+    def wrong_with_a_shared_prefix(self, given):
+        return right(self, given) * (1 if self.gather is None else 1.1)
+
+    monkeypatch.setattr(attention.SegmentIndex, "attend", wrong_with_a_shared_prefix)
     assert start("reward", model, PAIRS)[0].policy.runner.plan.layout == "packed"
     assert not model.score.weight.any()
 

@@ -32,7 +32,7 @@ class Recomputed:
 
     whole: Sequence[nn.Module] = ()
     mlp: Sequence[nn.Module] = ()
-    """Of these, just the first two products of the MLP."""
+    """Others, of which just the MLP's first two products run again."""
 
 
 def to_recompute(mode: str, layers: Sequence[nn.Module], room: float, wide: float) -> Recomputed:

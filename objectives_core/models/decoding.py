@@ -30,7 +30,7 @@ class Flat:
         # A copy of the adapted weights may take half of what training's activations will.
         size = runner.candidates.adapted_weights * runner.limits.dtype.itemsize
         room = activation_bytes(runner.module.config) * runner.limits.token_budget // 2
-        self._shortcuts = runner.shortcuts().lasting() if size <= room else runner.shortcuts()
+        self._shortcuts = runner.shortcuts().for_sampling() if size <= room else runner.shortcuts()
 
     def start(self, prompts: Sequence[Ints]) -> Tensor:
         runner, layout = self._runner, self._runner.plan.layout

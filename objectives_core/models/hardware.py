@@ -1,4 +1,4 @@
-"""Choices that depend on the machine: device, precision, token budget and the allocator."""
+"""Choices that depend on the machine: device, precision and token budget."""
 
 import time
 from typing import Any

@@ -17,20 +17,31 @@ from objectives_core.models.projection import Norm, Projection, project
 _ATTENDING_ALIKE = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
-def _instructions(kind: Any) -> object:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+@cache
+def _instructions(function: Any) -> object:
+    """Inside transformers' own wrappers. Anyone else's may change the result."""
+
+    def foreign(each: Any) -> bool:
+        return not getattr(each, "__globals__", {}).get("__name__", "").startswith("transformers.")
+
+    code = getattr(inspect.unwrap(function, stop=foreign), "__code__", None)
     return code and (code.co_code, code.co_names)
 
 
 @cache
-def _is_like(kind: type, part: str, family: str = "Llama") -> bool:
-    """Whether its forward is that of the family's part, instruction for instruction."""
+def _known(name: str, family: str) -> object:
+    """As it was at the self-check, whatever is patched later."""
     module = import_module(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
-    return _instructions(kind) == _instructions(getattr(module, family + part))
+    return _instructions(getattr(module, family + name).forward)
+
+
+def _is_like(part: Any, name: str, family: str = "Llama") -> bool:
+    """Whether its forward is that of the family's part, instruction for instruction."""
+    return _instructions(type(part).forward) == _known(name, family)
 
 
 def is_gated(part: Any) -> bool:
-    if not _is_like(part.__class__, "MLP"):
+    if not _is_like(part, "MLP"):
         return False
     activation = getattr(part, "act_fn", None)
     writes = getattr(activation, "inplace", False)
@@ -39,10 +50,10 @@ def is_gated(part: Any) -> bool:
 
 def is_layer(layer: Any) -> bool:
     return (
-        _is_like(layer.__class__, "DecoderLayer")
+        _is_like(layer, "DecoderLayer")
         and is_gated(layer.mlp)
-        and all(_is_like(norm.__class__, "RMSNorm") for norm in norms_of(layer))
-        and any(_is_like(layer.self_attn.__class__, "Attention", f) for f in _ATTENDING_ALIKE)
+        and all(_is_like(norm, "RMSNorm") for norm in norms_of(layer))
+        and any(_is_like(layer.self_attn, "Attention", f) for f in _ATTENDING_ALIKE)
         and _rotates_halves(layer.self_attn.__class__)
     )
 
@@ -88,8 +99,8 @@ def forward(
     first, second = (Norm(each.weight, each.variance_epsilon) for each in norms_of(layer))
     *into, out = map(projection_of, attention_linears(layer))
     query, key, value = (x.unflatten(1, (-1, own.head_dim)) for x in project(rows, first, into))
-    if hasattr(own, "q_norm") and _is_like(own.__class__, "Attention", "Qwen3"):
-        query, key = own.q_norm(query), own.k_norm(key)
+    if hasattr(own, "q_norm") and _is_like(own, "Attention", "Qwen3"):
+        query, key = own.q_norm(query[None]).squeeze(0), own.k_norm(key[None]).squeeze(0)
     cos, sin = (each[0, :, None] for each in position_embeddings)
     query, key = (_rotate(each, cos, sin) for each in (query, key))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
@@ -97,13 +108,9 @@ def forward(
     seen = seen.squeeze(0).flatten(1)
     if read is not None:
         rows, seen = rows.index_select(0, read), seen.index_select(0, read)
-    rows = _added(project(seen, Norm(), [out])[0], rows)
-    rows = _added(feed_forward(rows, second), rows)
-    return rows[None] if read is None else states.index_copy(1, read, rows[None])
-
-
-def _added(spare: Tensor, rows: Tensor) -> Tensor:
-    return spare.add_(rows) if spare.dtype == rows.dtype and spare.is_contiguous() else rows + spare
+    rows = rows + project(seen, Norm(), [out])[0]
+    found = rows[None] + feed_forward(rows, second)  # Not a view, which FSDP cannot follow.
+    return found if read is None else states.index_copy(1, read, found)
 
 
 def _rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -114,12 +121,12 @@ def _rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotated(values: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """With `sign` -1, by the transposed matrix."""
-    found = torch.mul(values, cos, out=empty(values))
-    (low, high), sines, halves = values.chunk(2, -1), sin.chunk(2, -1)[::sign], found.chunk(2, -1)
-    halves[0].addcmul_(high, sines[0], value=-sign)
-    halves[1].addcmul_(low, sines[1], value=sign)
-    return found
+    """With `sign` -1, by the transposed matrix. It rounds as the model's own does."""
+    found, turned = (empty(cos, *values.shape) for _ in range(2))
+    (low, high), sines, halves = values.chunk(2, -1), sin.chunk(2, -1)[::sign], turned.chunk(2, -1)
+    torch.mul(high, sines[0] * -sign, out=halves[0])
+    torch.mul(low, sines[1] * sign, out=halves[1])
+    return torch.mul(values, cos, out=found).add_(turned)
 
 
 class _Rotation(torch.autograd.Function):

@@ -46,8 +46,18 @@ class Projection(NamedTuple):
         return Projection(torch.addmm(self.weight, self.up, self.down, alpha=self.scale), bias)
 
 
+class Decoding(Projection):
+    """For the few rows of a sampled token. The result may be transposed in memory."""
+
+    def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        few = rows.is_cpu and len(rows) <= _FEW_ROWS and rows.dtype == torch.float32
+        if few and self.bias is None and self.down is None:
+            return (self.weight @ rows.T).T, None
+        return super().__call__(rows)
+
+
 class Norm(NamedTuple):
-    """RMSNorm, or with no weight nothing at all."""
+    """RMSNorm, rounded as Llama's own; or with no weight, nothing at all."""
 
     weight: Tensor | None = None
     epsilon: float = 0.0
@@ -55,9 +65,8 @@ class Norm(NamedTuple):
     def factors(self, rows: Tensor) -> Tensor | None:
         if self.weight is None:
             return None
-        squares = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_()
-        found: Tensor = squares.div_(rows.shape[1]).add_(self.epsilon).rsqrt_()
-        return found
+        squares = torch.mul(rows, rows, out=empty(rows))
+        return squares.mean(1, keepdim=True).add_(self.epsilon).rsqrt_()
 
     def __call__(self, rows: Tensor, factors: Tensor | None) -> Tensor:
         if self.weight is None or factors is None:
@@ -127,11 +136,7 @@ def project(rows: Tensor, norm: Norm, projections: Sequence[Projection]) -> Sequ
         found: Sequence[Tensor] = _Projected.apply(rows, *flat(norm, projections))  # type: ignore[no-untyped-call]
         return found
     normed = norm(rows, norm.factors(rows)).to(projections[0].weight.dtype)
-    few = rows.is_cpu and len(rows) <= _FEW_ROWS and normed.dtype == torch.float32
-    return [
-        (each.weight @ normed.T).T if few and each.bias is each.down is None else each(normed)[0]
-        for each in projections
-    ]
+    return [each(normed)[0] for each in projections]
 
 
 class _Projected(torch.autograd.Function):

@@ -14,7 +14,7 @@ from torch.nn.modules import module as every_module
 from objectives_core.models import llama
 from objectives_core.models.gated import gated
 from objectives_core.models.hardware import product_dtype
-from objectives_core.models.projection import Norm, Projection, project
+from objectives_core.models.projection import Decoding, Norm, Projection, project
 from objectives_core.models.shards import is_sharded
 
 _HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
@@ -54,7 +54,7 @@ class Candidates:
         return sum(layer.in_features * layer.out_features for layer in self._adapted)
 
     def usable(self, dtype: torch.dtype) -> "Shortcuts":
-        """As the model is now: a hook or a second adapter can come at any time."""
+        """As the model is now: a hook, another part or a second adapter can come at any time."""
         if any(getattr(every_module, f"_global_{kind}_hooks") for kind in _HOOKS):
             return Shortcuts(dtype)
         names = {
@@ -67,15 +67,19 @@ class Candidates:
         mlps = {
             mlp
             for mlp in self._gated
-            if plain(llama.mlp_linears(mlp)) and _unwatched(mlp.act_fn) and _has_own_forward(mlp)
+            if llama.is_gated(mlp)
+            and plain(llama.mlp_linears(mlp))
+            and _unwatched(mlp.act_fn)
+            and _unpatched(mlp)
         }
         layers = [
             layer
             for layer in self._layers
             if layer.mlp in mlps
+            and llama.is_layer(layer)
             and plain(llama.attention_linears(layer))
             and all(map(_unwatched, (layer.self_attn, layer.mlp, *llama.norms_of(layer))))
-            and _has_own_forward(layer)
+            and _unpatched(layer)
         ]
         last = None if any(map(_hooked, self._late)) else self._last
         return Shortcuts(dtype, names, mlps, layers, last)
@@ -91,6 +95,7 @@ class Shortcuts:
     last: Any = None
     """The last layer, if nothing would see that it skips tokens."""
     kept: dict[nn.Module, Projection] | None = None
+    """While sampling: each adapted layer's weights, cast and if possible merged."""
 
     def wide_share(self, layers: Sequence[nn.Module]) -> float:
         """About how much of what these layers keep for backward their MLPs could forget."""
@@ -98,10 +103,11 @@ class Shortcuts:
         if not mlps or not self.mlps.issuperset(mlps):
             return 0
         width, inner = mlps[0].gate_proj.in_features, mlps[0].gate_proj.out_features
-        return float(2 * inner / (2 * inner + width * (5 if self.layers else 8)))
+        narrow = 5 if self.layers else 8  # Tensors of the model's width that a layer keeps.
+        return float(2 * inner / (2 * inner + narrow * width))
 
-    def lasting(self) -> "Shortcuts":
-        """With adapters merged once, for as long as no weight moves."""
+    def for_sampling(self) -> "Shortcuts":
+        """They hold for as long as no weight moves."""
         return replace(self, kept={})
 
     def forwards(self, read: Tensor | None, forgetting: Sequence[nn.Module]) -> Forwards:
@@ -161,14 +167,17 @@ class Shortcuts:
 
     def _projection(self, layer: Any) -> Projection:
         if layer not in self.adapters:
-            return Projection(*_cast(self.dtype, layer.weight, layer.bias))
+            kind = Projection if self.kept is None else Decoding
+            return kind(*_cast(self.dtype, layer.weight, layer.bias))
         if self.kept is not None and layer in self.kept:
             return self.kept[layer]
         name, base = self.adapters[layer], layer.base_layer
         down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
         found = Projection(*_cast(self.dtype, base.weight, base.bias, down, up))
         found = found._replace(scale=layer.scaling[name])
-        return found if self.kept is None else self.kept.setdefault(layer, found.merged())
+        return (
+            found if self.kept is None else self.kept.setdefault(layer, Decoding(*found.merged()))
+        )
 
 
 def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
@@ -190,7 +199,7 @@ def _plain_adapter(layer: Any) -> str | None:
         each[names[0]] for each in (layer.lora_dropout, layer.lora_A, layer.lora_B)
     )
     drops = dropout.training and not isinstance(dropout, nn.Identity)
-    if drops or not _has_own_forward(layer) or not all(map(_bare, (layer.base_layer, down, up))):
+    if drops or not _unpatched(layer) or not all(map(_bare, (layer.base_layer, down, up))):
         return None
     return str(names[0]) if down.bias is None and up.bias is None else None
 
@@ -205,9 +214,9 @@ def _hooked(part: Any) -> bool:
     return any(getattr(part, f"_{kind}_hooks") for kind in _HOOKS)
 
 
-def _has_own_forward(part: Any) -> bool:
+def _unpatched(part: Any) -> bool:
     return "forward" not in vars(part)
 
 
 def _unwatched(part: Any) -> bool:
-    return not _hooked(part) and _has_own_forward(part)
+    return not _hooked(part) and _unpatched(part)
