@@ -21,7 +21,7 @@ def seconds_by_operation(profile: Any) -> dict[str, float]:
         if event.name().startswith("aten::") and event.start_ns() >= busy_until:
             found[event.name()] += event.duration_ns() / 1e9
             busy_until = event.start_ns() + event.duration_ns()
-    return found
+    return dict(found)
 
 
 def main() -> None:
