@@ -23,9 +23,9 @@ from table import BENCHMARKS
 class Watcher(oc.Callback):
     """Notes each batch, and after each step counts its necessary work and ends the turn."""
 
-    def __init__(self, entrant: Entrant) -> None:
+    def __init__(self, entrant: Entrant, profile: bool) -> None:
         self._entrant, split = entrant, Engine.split
-        self._profile = torch.profiler.profile() if entrant.options.pop("profile", False) else None
+        self._profile = torch.profiler.profile() if profile else None
 
         def noting(engine: Engine, batch: Any) -> list[list[int]]:
             self._engine, self._batch = engine, batch
@@ -76,7 +76,7 @@ def main() -> None:
     if benchmark.lora:
         options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
     drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)
-    watcher = Watcher(entrant)
+    watcher = Watcher(entrant, options.pop("profile", False))
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
             benchmark.objective,

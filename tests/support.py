@@ -9,6 +9,7 @@ import torch
 from objectives_core.contract.tokens import sequences_of
 from objectives_core.data.sources import open_rows
 from objectives_core.data.table import TokenTable
+from objectives_core.models.attention import SegmentIndex
 from objectives_core.models.hardware import choose_device
 from objectives_core.settings import TrainSettings
 from objectives_core.training.assembly import assemble
@@ -50,6 +51,16 @@ def forked(function, *arguments):
     process.join(120)
     process.kill()
     return process.exitcode
+
+
+def spoil_shared_prefixes(monkeypatch):
+    """Make attention wrong on the tree layout alone."""
+    right = SegmentIndex.attend
+
+    def wrong_with_a_shared_prefix(self, given):
+        return right(self, given) * (1 if self.gather is None else 1.1)
+
+    monkeypatch.setattr(SegmentIndex, "attend", wrong_with_a_shared_prefix)
 
 
 def take_gradients(model):

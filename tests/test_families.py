@@ -12,7 +12,7 @@ import objectives_core as oc
 import plain
 from objectives_core.models import attention, selfcheck
 from objectives_core.models.layout import Layout
-from support import ROOT, assert_close, assert_matches, start
+from support import ROOT, assert_close, assert_matches, spoil_shared_prefixes, start
 from tiny import COMPLETIONS, PAIRS, make_model, nudged
 
 WINDOW = {"sliding_window": 4}
@@ -198,12 +198,7 @@ def test_a_leak_too_small_to_see_in_the_values_is_caught(capsys):
 
 
 def test_wrong_values_on_the_tree_step_down_to_packed(monkeypatch, tokenizer, capsys):
-    right = attention.SegmentIndex.attend
-
-    def wrong_with_a_shared_prefix(self, given):
-        return right(self, given) * (1 if self.gather is None else 1.1)
-
-    monkeypatch.setattr(attention.SegmentIndex, "attend", wrong_with_a_shared_prefix)
+    spoil_shared_prefixes(monkeypatch)
     engine, batch = start("sft", make_model(), COMPLETIONS)
     assert engine.policy.runner.plan.layout is Layout.PACKED
     assert "not tree, as log-probs differ" in capsys.readouterr().err

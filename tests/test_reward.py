@@ -16,8 +16,7 @@ from transformers import (
 )
 
 import objectives_core as oc
-from objectives_core.models import attention
-from support import assert_close, assert_matches, start
+from support import assert_close, assert_matches, spoil_shared_prefixes, start
 from tiny import PAIRS, make_model, make_tokenizer, nudged, user
 
 SIDES = ("chosen", "rejected")
@@ -87,12 +86,7 @@ def test_the_score_is_read_at_eos_when_pad_is_eos(tokenizer):
 def test_a_head_of_zeros_does_not_blind_the_self_check(monkeypatch):
     model = start("reward", make_model(), PAIRS)[0].policy.module
     model.score.weight.data.zero_()
-    right = attention.SegmentIndex.attend
-
-    def wrong_with_a_shared_prefix(self, given):
-        return right(self, given) * (1 if self.gather is None else 1.1)
-
-    monkeypatch.setattr(attention.SegmentIndex, "attend", wrong_with_a_shared_prefix)
+    spoil_shared_prefixes(monkeypatch)
     assert start("reward", model, PAIRS)[0].policy.runner.plan.layout == "packed"
     assert not model.score.weight.any()
 

@@ -49,9 +49,9 @@ def is_gated(part: Any) -> bool:
 
 
 def is_layer(layer: Any) -> bool:
+    """But for its MLP, which `is_gated` judges."""
     return (
         _is_like(layer, "DecoderLayer")
-        and is_gated(layer.mlp)
         and all(_is_like(norm, "RMSNorm") for norm in norms_of(layer))
         and any(_is_like(layer.self_attn, "Attention", f) for f in _ATTENDING_ALIKE)
         and _rotates_halves(layer.self_attn.__class__)
