@@ -19,7 +19,7 @@ def lean_calls(monkeypatch):
     """With sizes at which a tiny model takes the branches that a large one does."""
     monkeypatch.setattr(allocator, "_LARGE", 1)
     monkeypatch.setattr(blockwise, "BLOCK", 7)
-    monkeypatch.setattr(blockwise, "_SCORES_TO_SPREAD", 60)
+    monkeypatch.setattr(blockwise, "_LEAST_ROWS", 2)
     monkeypatch.setattr(gated, "_CPU_TILE", 500)
     calls, own = [], llama.forward
     monkeypatch.setattr(llama, "forward", lambda *a, **k: calls.append(a[0]) or own(*a, **k))
@@ -179,3 +179,27 @@ def test_what_a_row_keeps_follows_the_budget():
         return sum(size for place, size in sizes.items() if place not in weights)
 
     assert kept(30) < 0.8 * kept(999)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize(("heads", "key_heads"), [(9, 3), (2, 2), (5, 1)])
+def test_blocks_equal_plain_attention(heads, key_heads, threads, lean_calls, monkeypatch):
+    """Two segments of odd lengths, of which the second goes on from the first's tenth token."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    generator, paths = torch.Generator().manual_seed(0), [range(19), [*range(10), *range(19, 30)]]
+    *inputs, upstream = (
+        torch.randn(30, n, 8, generator=generator).requires_grad_()
+        for n in (heads, key_heads, key_heads, heads)
+    )
+    sees = torch.ones(30, 30, dtype=torch.bool).tril()
+    sees[19:, 10:19] = False
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(0, 1) for each in inputs), sees, enable_gqa=True
+    ).transpose(0, 1)
+    blocks = blockwise.Blocks([19, 11], [19, 21], torch.tensor([*paths[0], *paths[1]]))
+    found, given = blocks.attend(*inputs, None), upstream.detach().clone()
+    assert_close(found, expected)
+    gradients = (torch.autograd.grad(each, inputs, given) for each in (found, expected))
+    for own, other in zip(*gradients, strict=True):
+        assert_close(own, other)
+    assert given.equal(upstream)

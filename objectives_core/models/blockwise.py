@@ -2,21 +2,23 @@
 
 torch's kernel scores every query against keys in runs of 512, hidden or not, and under a mask
 against all of them. Given a block of queries at a time, it is spared most of the hidden ones.
+Query heads that share a key head are stacked as one longer head, which makes larger products.
 """
 
 from collections.abc import Iterator, Sequence
-from math import inf
+from math import gcd, inf
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from objectives_core.models.allocator import empty
 
 # Smaller blocks waste fewer scores, but make less efficient products.
 BLOCK = 128
-# Backward gives each key head to one thread. From this many scores, each query head pays instead.
-_SCORES_TO_SPREAD = 2**15
+# Backward gives each key head to one thread, so it cuts a block into parts of at least these rows.
+_LEAST_ROWS = 48
 
 
 class Blocks:
@@ -25,30 +27,34 @@ class Blocks:
         self._gather, self._spans = gather, list[tuple[slice, slice]]()
         query = key = 0
         for own, seen in zip(queries, keys, strict=True):
-            count = -(-own // BLOCK)
-            for start, stop in ((own * n // count, own * (n + 1) // count) for n in range(count)):
-                span = slice(query + start, query + stop), slice(key, key + seen - own + stop)
-                self._spans.append(span)
+            # The short block is the first, which has the fewest keys.
+            for stop in range(own, 0, -BLOCK):
+                block = slice(query + max(0, stop - BLOCK), query + stop)
+                self._spans.append((block, slice(key, key + seen - own + stop)))
             query, key = query + own, key + seen
-        # Every block's mask is a lower right corner of this one.
-        rows, columns = min(BLOCK, max(queries)), max(keys)
-        self._mask = torch.full((rows, columns), -inf, device="cpu").triu_(columns - rows + 1)
+        self._largest = min(BLOCK, max(queries)), max(keys)
+        self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """All are `[tokens, heads, width]`."""
-        inputs = (each.contiguous() for each in (query, key, value))
-        found: Tensor = _Attention.apply(*inputs, self, scale)  # type: ignore[no-untyped-call]
+        found: Tensor = _Attention.apply(query, key, value, self, scale)  # type: ignore[no-untyped-call]
         return found
 
-    def each(self, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Its queries, its keys among those of `along_paths`, and its mask."""
-        mask = self._mask.to(dtype)
+    def each(self, group: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Its rows of the stacked queries, its keys among those of `along_paths`, and its mask."""
+        if (group, dtype) not in self._masks:
+            # Every block's mask is a lower right corner of this one.
+            queries, keys = self._largest
+            mask = torch.full((queries, keys), -inf, dtype=dtype, device="cpu")
+            self._masks[group, dtype] = mask.triu_(keys - queries + 1).repeat_interleave(group, 0)
+        mask = self._masks[group, dtype]
         for own, seen in self._spans:
-            yield own, seen, mask[own.start - own.stop :, seen.start - seen.stop :]
+            rows = slice(own.start * group, own.stop * group)
+            yield rows, seen, mask[rows.start - rows.stop :, seen.start - seen.stop :]
 
     def along_paths(self, states: Tensor) -> Tensor:
         if self._gather is None:
-            return states
+            return states.contiguous()
         found = empty(states, len(self._gather), *states.shape[1:])
         return torch.index_select(states, 0, self._gather, out=found)
 
@@ -59,9 +65,22 @@ class Blocks:
         return total.index_add_(0, self._gather, along_paths)
 
 
-def _batched(states: Tensor, groups: int = 1) -> Tensor:
-    """`[tokens, heads, ...]` as `[groups, heads / groups, tokens, ...]`."""
-    return torch.unflatten(states, 1, (-1, groups)).transpose(0, 2)
+def _stacked(states: Tensor, key_heads: int) -> Tensor:
+    """`[tokens, heads, width]` as `[tokens * heads / key_heads, key_heads, width]`."""
+    turned = torch.unflatten(states, 1, (key_heads, -1)).transpose(1, 2)
+    return empty(turned).copy_(turned).flatten(0, 1)
+
+
+def _unstacked(states: Tensor, tokens: int) -> Tensor:
+    turned = torch.unflatten(states, 0, (tokens, -1)).transpose(1, 2)
+    return empty(turned).copy_(turned).flatten(1, 2)
+
+
+def _in_parts(rows: Tensor, parts: int) -> Tensor:
+    """`[parts, rows / parts, ...]`. Rows of zeros fill the last, and add to no gradient."""
+    if spare := -len(rows) % parts:
+        rows = pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare))
+    return torch.unflatten(rows, 0, (parts, -1))
 
 
 class _Attention(torch.autograd.Function):
@@ -69,41 +88,54 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float | None
     ) -> Tensor:
-        output = empty(query)
-        totals = query.new_empty(query.shape[:2], dtype=torch.float32)
-        queries, outputs, all_totals = map(_batched, (query, output, totals))
-        keys, values = (_batched(blocks.along_paths(each)) for each in (key, value))
-        for own, seen, mask in blocks.each(query.dtype):
+        stacked = _stacked(query, key.shape[1])
+        output, totals = empty(stacked), stacked.new_empty(stacked.shape[:2], dtype=torch.float32)
+        queries, outputs, all_totals, keys, values = (
+            each.transpose(0, 1)[None]
+            for each in (stacked, output, totals, *map(blocks.along_paths, (key, value)))
+        )
+        for own, seen, mask in blocks.each(len(stacked) // len(query), query.dtype):
             inputs = queries[:, :, own], keys[:, :, seen], values[:, :, seen]
             outputs[:, :, own], all_totals[:, :, own] = (
                 torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                     *inputs, attn_mask=mask, scale=scale
                 )
             )
+        # The next product keeps this tensor too, so the stacked one is made again in backward.
+        output = _unstacked(output, len(query))
         ctx.blocks, ctx.scale = blocks, scale
-        ctx.save_for_backward(query, key, value, output, totals)
+        ctx.save_for_backward(stacked, key, value, output, totals)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, totals = ctx.saved_tensors
-        blocks, upstream, by_query = ctx.blocks, upstream.contiguous(), torch.empty_like(query)
-        paths = [blocks.along_paths(each) for each in (key, value)]
-        by_paths = [torch.zeros_like(each, dtype=torch.float32) for each in paths]
-        for own, seen, mask in blocks.each(query.dtype):
-            groups = query.shape[1] // key.shape[1] if mask.numel() >= _SCORES_TO_SPREAD else 1
+        blocks, tokens, threads = ctx.blocks, len(output), torch.get_num_threads()
+        upstream, output = (_stacked(each, key.shape[1]) for each in (upstream, output))
+        keys, values = (blocks.along_paths(each).transpose(0, 1) for each in (key, value))
+        by_paths = [
+            torch.zeros_like(x.transpose(0, 1), dtype=torch.float32) for x in (keys, values)
+        ]
+        even = threads // gcd(threads, key.shape[1])
+        for own, seen, mask in blocks.each(len(query) // tokens, query.dtype):
+            parts = max(1, min(even, len(mask) // _LEAST_ROWS))
+            rows = [
+                _in_parts(x[own], parts).transpose(1, 2) for x in (upstream, query, output, totals)
+            ]
             first, *others = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(_batched(each[own], groups) for each in (upstream, query)),
-                *(_batched(each[seen]).expand(groups, -1, -1, -1) for each in paths),
-                *(_batched(each[own], groups) for each in (output, totals)),
+                *rows[:2],
+                *(each[:, seen].expand(parts, -1, -1, -1) for each in (keys, values)),
+                *rows[2:],
                 0.0,
                 False,
-                attn_mask=mask,
+                attn_mask=_in_parts(mask, parts)[:, None],
                 scale=ctx.scale,
             )
-            _batched(by_query[own], groups).copy_(first)
-            for total, by_group in zip(by_paths, others, strict=True):
-                for part in by_group.transpose(1, 2):
+            # These rows of `upstream` are spent, so they take the queries' gradient.
+            upstream[own] = first.transpose(1, 2).flatten(0, 1)[: len(mask)]
+            for total, by_part in zip(by_paths, others, strict=True):
+                for part in by_part.transpose(1, 2):
                     total[seen] += part
-        return by_query, *(blocks.summed_by_token(x, len(key)) for x in by_paths), None, None
+        by_keys = (blocks.summed_by_token(each, len(key)) for each in by_paths)
+        return _unstacked(upstream, tokens), *by_keys, None, None
