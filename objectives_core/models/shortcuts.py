@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from objectives_core.models import llama
+from objectives_core.models.accumulating import is_plain_table, look_up
 from objectives_core.models.gated import gated
 from objectives_core.models.hardware import product_dtype
 from objectives_core.models.projection import Decoding, Norm, Projection, project
@@ -39,15 +40,17 @@ class Candidates:
     """The parts of a model that have a shortcut."""
 
     def __init__(self, module: Any, layers: Sequence[nn.Module]) -> None:
-        self._adapted = [part for part in module.modules() if type(part) is lora.Linear]
-        self._gated: list[Any] = [part for part in module.modules() if llama.is_gated(part)]
+        parts = list(module.modules())
+        self._adapted = [part for part in parts if type(part) is lora.Linear]
+        self._gated: list[Any] = [part for part in parts if llama.is_gated(part)]
         self._layers: list[Any] = [layer for layer in layers if llama.is_layer(layer)]
+        self._tables = [part for part in parts if is_plain_table(part)]
         # A router's balancing loss reads every token.
         routed = hasattr(module.config.get_text_config(), "output_router_logits")
         self._last = layers[-1] if layers and not routed else None
         # Hooks on these would see unfinished states. A sharded model has some.
         earlier = {part for layer in layers[:-1] for part in layer.modules()}
-        self._late = set(module.modules()) - earlier - {module.get_input_embeddings()}
+        self._late = set(parts) - earlier - {module.get_input_embeddings()}
 
     @property
     def adapted_weights(self) -> int:
@@ -82,7 +85,8 @@ class Candidates:
             and _unpatched(layer)
         ]
         last = None if any(map(_hooked, self._late)) else self._last
-        return Shortcuts(dtype, names, mlps, layers, last)
+        tables = [each for each in self._tables if is_plain_table(each) and _unpatched(each)]
+        return Shortcuts(dtype, names, mlps, layers, tables, last)
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class Shortcuts:
     """Each plain LoRA layer, and its adapter's name."""
     mlps: set[Any] = field(default_factory=set)
     layers: Sequence[Any] = ()
+    tables: Sequence[nn.Module] = ()
+    """The embeddings."""
     last: Any = None
     """The last layer, if nothing would see that it skips tokens."""
     kept: dict[nn.Module, Projection] | None = None
@@ -120,6 +126,7 @@ class Shortcuts:
             layer: partial(self._adapted, layer) for layer in self.adapters
         }
         found |= {mlp: partial(self._mlp, mlp, mlp in forgetful) for mlp in self.mlps}
+        found |= {table: partial(look_up, table) for table in self.tables}
         for layer in self.layers:
             feed_forward = partial(self._gated, layer.mlp, layer.mlp in forgetful)
             some = read if layer is self.last else None
