@@ -37,7 +37,7 @@ def load(
         check_adapter(module.active_peft_config, source.label)
     if is_quantised(module):
         return module.eval()  # Its library has placed and frozen it, and allows no cast.
-    if frozen:
+    if frozen and source.loaded is not None:
         module = frozen_view(module)
     if source.needs.score_head:
         if source.merges_adapter or not _is_scorer(base_of(module)):

@@ -156,13 +156,16 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 
 def _step_down(module: Any, name: str, fastest: Layout, probe: _Probe) -> Verdict:
+    expected = _own_reading(probe, name)
+    on_trial = (Scorer if probe.scoring else Runner)(module, Plan(fastest, None), FLOAT32)
+
     def runner(plan: Plan) -> Runner:
-        return (Scorer if probe.scoring else Runner)(module, plan, FLOAT32)
+        on_trial.plan = plan
+        return on_trial
 
     def disagreement(plan: Plan) -> str | None:
         return _disagreement(probe, runner(plan), expected)
 
-    expected = _own_reading(probe, name)
     obstacle = obstacle_to_flat_rows(module)
     if not probe.scoring:
         squash = measure_squash(module, module.get_output_embeddings())
