@@ -78,6 +78,49 @@ def test_a_hook_after_accumulation_sees_the_whole_sum():
         assert_close(seen[weight], 2 * gradient)
 
 
+def test_a_weight_that_is_frozen_before_backward_gets_no_more():
+    engine, batch, weights = after_one_pass()
+    before = {weight: weight.grad.clone() for weight in weights.values()}
+    loss = total_logprob(engine, batch)
+    engine.policy.runner.requires_grad_(False)
+    loss.backward()
+    assert all(weight.grad.equal(gradient) for weight, gradient in before.items())
+
+
+def test_a_lookup_can_be_differentiated_twice():
+    table, ids = nn.Embedding(5, 3), torch.tensor([[1, 4, 1, 0]])
+    gradients = []
+    for _ in range(2):
+        loss = look_up(table, ids).pow(3).sum()
+        (slope,) = torch.autograd.grad(loss, table.weight, create_graph=True)
+        slope.square().sum().backward()
+        gradients.append(table.weight.grad.clone())
+    assert_close(gradients[1], 2 * gradients[0])
+
+
+class Doubled(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: setattr(table, "scale_grad_by_freq", True),
+        lambda table: setattr(table, "max_norm", 0.01),
+        lambda table: setattr(table, "__class__", Doubled),
+        lambda table: setattr(table, "forward", lambda ids: 2 * table.weight[ids]),
+    ],
+    ids=["by frequency", "max_norm", "subclass", "patched"],
+)
+def test_a_table_that_does_more_keeps_its_forward(change):
+    engine, _ = start("sft", make_model(), COMPLETIONS)
+    runner = engine.policy.runner
+    (table,) = runner.shortcuts().tables
+    change(table)
+    assert table not in runner.shortcuts().forwards(None, ())
+
+
 def test_grad_can_be_cleared_between_a_lookup_and_its_backward():
     table, ids = nn.Embedding(5, 3, padding_idx=-1), torch.tensor([[1, 4, 1, 0]])
     table(ids).square().sum().backward()

@@ -10,21 +10,22 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 
-def gradient_so_far(weight: Tensor) -> Tensor | None:
-    """During backward: its `grad`, if autograd would do nothing but add to that."""
-    if type(weight) is not nn.Parameter or weight.grad is None or weight.grad.is_sparse:
+def gradient_to_add_to(weight: Tensor) -> Tensor | None:
+    """During backward: the weight's `grad`, if autograd would do nothing but add to it."""
+    if type(weight) is not nn.Parameter or not weight.requires_grad or weight.grad is None:
         return None
-    # A distributed wrapper's hooks cannot be seen from here.
-    watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    if watched or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    # A distributed wrapper hooks autograd's own nodes, which cannot be seen from here.
+    wrapped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if wrapped or weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return None
-    # False under `autograd.grad` and `backward(inputs=...)`, which must leave `grad` alone.
-    return weight.grad if torch.autograd._is_checkpoint_valid() else None
+    # torch's only test for a `backward()` of all weights. `autograd.grad` must leave `grad` alone.
+    plain = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+    return weight.grad if plain and not weight.grad.is_sparse else None
 
 
-def product_for(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
-    """The gradient `left @ right`, or None if it has been added already."""
-    if (total := gradient_so_far(weight)) is None or total.dtype != left.dtype:
+def add_or_return(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    """Add `left @ right` to the weight's `grad`, or return it for autograd to do so."""
+    if (total := gradient_to_add_to(weight)) is None or total.dtype != left.dtype:
         return left @ right
     total.addmm_(left, right)
     return None
@@ -37,7 +38,7 @@ def is_plain_table(part: Any) -> bool:
 
 
 def look_up(table: Any, input: Tensor) -> Tensor:
-    """In place of the forward of a plain table, whose argument has this name."""
+    """Stands in for `nn.Embedding.forward`, so `input` has the name that it has there."""
     if type(table.weight) is nn.Parameter and table.weight.grad is not None:
         found: Tensor = _Lookup.apply(table.weight, input, table.padding_idx)  # type: ignore[no-untyped-call]
         return found
@@ -52,12 +53,11 @@ class _Lookup(torch.autograd.Function):
         return embedding(ids, weight)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
         weight, ids = ctx.saved_tensors
         if ctx.padding is not None:
-            upstream = upstream.masked_fill((ids == ctx.padding % len(weight))[..., None], 0)
-        so_far = gradient_so_far(weight)
+            upstream = upstream.masked_fill((ids == ctx.padding)[..., None], 0)
+        so_far = gradient_to_add_to(weight)
         total = torch.zeros_like(weight) if so_far is None else so_far
         total.index_add_(0, ids.flatten(), upstream.reshape(-1, weight.shape[1]))
         return total if so_far is None else None, None, None

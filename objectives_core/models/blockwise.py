@@ -27,7 +27,7 @@ class Blocks:
         self._gather, self._spans = gather, list[tuple[slice, slice]]()
         query = key = 0
         for own, seen in zip(queries, keys, strict=True):
-            # The short block is the first, which has the fewest keys.
+            # The short block holds the earliest tokens, which have the fewest keys.
             for stop in range(own, 0, -BLOCK):
                 block = slice(query + max(0, stop - BLOCK), query + stop)
                 self._spans.append((block, slice(key, key + seen - own + stop)))
@@ -117,9 +117,9 @@ class _Attention(torch.autograd.Function):
         by_paths = [
             torch.zeros_like(x.transpose(0, 1), dtype=torch.float32) for x in (keys, values)
         ]
-        even = threads // gcd(threads, key.shape[1])
+        to_busy_all = threads // gcd(threads, key.shape[1])
         for own, seen, mask in blocks.each(len(query) // tokens, query.dtype):
-            parts = max(1, min(even, len(mask) // _LEAST_ROWS))
+            parts = max(1, min(to_busy_all, len(mask) // _LEAST_ROWS))
             rows = [
                 _in_parts(x[own], parts).transpose(1, 2) for x in (upstream, query, output, totals)
             ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from objectives_core.models.accumulating import gradient_so_far
+from objectives_core.models.accumulating import gradient_to_add_to
 from objectives_core.models.allocator import empty
 
 # Logits per chunk: enough rows for an efficient matrix product, and little beside the activations.
@@ -175,7 +175,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, weight, bias, targets, *kept = ctx.saved_tensors
         head = Head.of(weight, bias, ctx.squash, ctx.dtype)
         by_hidden = torch.empty_like(hidden)
-        by_weight = so_far = gradient_so_far(weight) if ctx.needs_input_grad[1] else None
+        by_weight = so_far = gradient_to_add_to(weight) if ctx.needs_input_grad[1] else None
         if ctx.needs_input_grad[1] and so_far is None:
             by_weight = torch.zeros_like(weight)
         by_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None

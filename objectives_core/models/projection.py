@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from objectives_core.models.accumulating import product_for
+from objectives_core.models.accumulating import add_or_return
 from objectives_core.models.allocator import empty
 
 # Up to this many rows, a CPU's product is a fifth faster with the weight on the left.
@@ -124,9 +124,9 @@ def backward(
         if own.down is not None and own.up is not None:
             by_narrow = (upstream @ own.up).mul_(own.scale)
             by_rows.addmm_(by_narrow, own.down)
-            by_down = product_for(own.down, by_narrow.T, rows) if wants.down else None
-            by_up = product_for(own.up, upstream.T, narrow * own.scale) if wants.up else None
-        by_weight = product_for(own.weight, upstream.T, rows) if wants.weight else None
+            by_down = add_or_return(own.down, by_narrow.T, rows) if wants.down else None
+            by_up = add_or_return(own.up, upstream.T, narrow * own.scale) if wants.up else None
+        by_weight = add_or_return(own.weight, upstream.T, rows) if wants.weight else None
         by_fields += [by_weight, upstream.sum(0) if wants.bias else None, by_down, by_up, None]
     return by_rows, by_fields
 
