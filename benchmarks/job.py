@@ -30,7 +30,7 @@ class Job:
     lora_alpha: int = 32
     seed: int = 0
     widest_only: bool = False
-    """Just the step with the longest row, which is the one that sets a padded run's memory."""
+    """Just the step with the longest row, which sets a padded run's memory, and up to its peak."""
     batches: str = ""
     """A file in which this project's side leaves each step's tokens, a line for each."""
 

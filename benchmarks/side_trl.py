@@ -3,16 +3,20 @@
 import json
 import sys
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from torch._dynamo.utils import calculate_time_spent
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    Cache,
     TrainerCallback,
 )
 
@@ -27,11 +31,47 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
         self._entrant, self._start = entrant, 0.0
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._start = self._entrant.now()
+        self._start = self._clock()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._entrant.measured.step_seconds.append(self._entrant.now() - self._start)
+        self._entrant.measured.step_seconds.append(self._clock() - self._start)
         self._entrant.end_turn()
+
+    def _clock(self) -> float:
+        """It stands still while torch compiles, in whichever step that happens."""
+        return self._entrant.now() - calculate_time_spent()["total_wall_time"]
+
+
+def compile_layers(model: Any) -> None:
+    """One compilation serves all layers and lengths, except in sampling, which stays as it is."""
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # Or it would quietly give up.
+
+    def either(own: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        sampling = any(isinstance(each, Cache) for each in kwargs.values())
+        return (own if sampling else compiled)(*args, **kwargs)
+
+    model.config.use_cache = False
+    for layer in model.base_model.layers:
+        layer.forward = partial(either, layer.forward, torch.compile(layer.forward, dynamic=True))
+
+
+class PastThePeak(Exception):
+    pass
+
+
+def stop_past_the_peak(trainer: Any, model: Any) -> None:
+    """Memory is fullest as backward begins. Ending three layers into it can only favour TRL."""
+
+    def stop(_: torch.Tensor) -> None:
+        last_step = trainer.state.global_step + 1 == trainer.args.max_steps
+        if last_step and trainer.accelerator.sync_gradients:
+            raise PastThePeak
+
+    def watch(_: Any, inputs: tuple[Any, ...]) -> None:
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(stop)
+
+    model.base_model.layers[-3:][0].register_forward_pre_hook(watch)
 
 
 def by_length(job: Job) -> list[dict[str, Any]]:
@@ -88,6 +128,9 @@ def main() -> None:
     more: dict[str, Any] = {}
     if not benchmark.lora and benchmark.trainer == "trl.DPO":
         models["ref_model"] = kind.from_pretrained(job.model, **loading)
+    if options.pop("compile_layers", False):
+        for model in models.values():
+            compile_layers(model)
     adapter = LoraConfig(
         r=job.lora_r,
         lora_alpha=job.lora_alpha,
@@ -132,7 +175,10 @@ def main() -> None:
         )
         if benchmark.max_new_tokens:
             train_on_shared_rollouts(trainer, entrant)
-        trainer.train()
+        if job.widest_only:
+            stop_past_the_peak(trainer, models["model"])
+        with suppress(PastThePeak):
+            trainer.train()
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     entrant.measured.losses = [entry["loss"] for entry in logged]
     entrant.measured.grad_norms = [entry["grad_norm"] for entry in logged]

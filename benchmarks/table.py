@@ -65,7 +65,9 @@ def variants(**fastest: Any) -> dict[str, Side]:
         # Larger matrix products, at the price of padding.
         | tuned("micro-2", **fastest | {"micro_batch": 2, "by_length": True})
         | tuned("eager", **fastest | {"attention": "eager"})
-        | tuned("compiled", **fastest | {"torch_compile": True})
+        | tuned("compiled", **fastest | {"compile_layers": False, "torch_compile": True})
+        | tuned("compiled-layers", **fastest | {"compile_layers": True})
+        | tuned("uncompiled", **fastest | {"compile_layers": False})
     )
 
 
@@ -75,7 +77,7 @@ DPO = Benchmark(
     objective="dpo-sigmoid",
     trainer="trl.DPO",
     hyperparameters={"beta": 0.1},
-    tuned=variants() | tuned("unpadded", pad_to_multiple_of=None),
+    tuned=variants(compile_layers=True) | tuned("unpadded", pad_to_multiple_of=None),
     speed_over_tuned=3,
     memory_of_defaults=0.25,
 )
@@ -103,6 +105,7 @@ BENCHMARKS = {
         title="DPO, three epochs",
         steps=2,
         epochs=3,
+        # The whole run is timed, and compiling takes longer than it saves.
         tuned=variants(precompute_ref_log_probs=True) | tuned("no-precompute"),
     ),
     "reward": Benchmark(
@@ -111,7 +114,7 @@ BENCHMARKS = {
         objective="reward",
         trainer="trl.Reward",
         score_head=True,
-        tuned=variants(),
+        tuned=variants(compile_layers=True),
         speed_over_tuned=1.8,
         memory_of_defaults=0.6,
     ),
@@ -121,7 +124,7 @@ BENCHMARKS = {
         objective="sft",
         trainer="trl.SFT",
         # `packing` moves rows between steps, which makes it another job. These pack within a step.
-        tuned=variants()
+        tuned=variants(compile_layers=True)
         | tuned("padding-free-2", micro_batch=2, padding_free=True)
         | tuned("padding-free-4", micro_batch=4, padding_free=True)
         | tuned("padding-free-8", micro_batch=8, padding_free=True),
@@ -137,7 +140,7 @@ BENCHMARKS = {
         steps=2,
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
-        tuned=variants(),
+        tuned=variants(compile_layers=True),
         speed_over_tuned=1.5,
         memory_of_defaults=0.5,
     ),
