@@ -105,7 +105,7 @@ BENCHMARKS = {
         title="DPO, three epochs",
         steps=2,
         epochs=3,
-        # The whole run is timed, and compiling takes longer than it saves.
+        # The whole run is timed. On dialogues, compiling took 40 s and saved 1 s a step.
         tuned=variants(precompute_ref_log_probs=True) | tuned("no-precompute"),
     ),
     "reward": Benchmark(

@@ -113,10 +113,9 @@ class _Attention(torch.autograd.Function):
         query, key, value, output, totals = ctx.saved_tensors
         blocks, tokens, threads = ctx.blocks, len(output), torch.get_num_threads()
         upstream, output = (_stacked(each, key.shape[1]) for each in (upstream, output))
-        keys, values = (blocks.along_paths(each).transpose(0, 1) for each in (key, value))
-        by_paths = [
-            torch.zeros_like(x.transpose(0, 1), dtype=torch.float32) for x in (keys, values)
-        ]
+        paths = [blocks.along_paths(each) for each in (key, value)]
+        by_paths = [torch.zeros_like(each, dtype=torch.float32) for each in paths]
+        keys, values = (each.transpose(0, 1) for each in paths)
         to_busy_all = threads // gcd(threads, key.shape[1])
         for own, seen, mask in blocks.each(len(query) // tokens, query.dtype):
             parts = max(1, min(to_busy_all, len(mask) // _LEAST_ROWS))
