@@ -1,12 +1,19 @@
 from .api import Run as Run, evaluate as evaluate, train as train
 from .backends.hf_trainer import ObjectiveTrainer as ObjectiveTrainer
 from .contract.callback import Callback as Callback, Step as Step
+from .contract.environment import Environment as Environment
 from .contract.hooks import hookimpl as hookimpl
 from .contract.loss import Loss as Loss
 from .contract.model import Model as Model
 from .contract.objective import Objective as Objective
 from .contract.pattern import Pattern as Pattern
 from .contract.rewards import Rewards as Rewards
+from .contract.sampler import (
+    Sample as Sample,
+    Sampler as Sampler,
+    SampleRequest as SampleRequest,
+    SamplerSetup as SamplerSetup,
+)
 from .contract.schema import (
     Completion as Completion,
     CompletionList as CompletionList,
@@ -22,7 +29,12 @@ from .contract.schema import (
     Transcript as Transcript,
     column as column,
 )
-from .contract.services import Log as Log, Progress as Progress, SkipBatch as SkipBatch
+from .contract.services import (
+    Log as Log,
+    MoreRows as MoreRows,
+    Progress as Progress,
+    SkipBatch as SkipBatch,
+)
 from .contract.setup import Setup as Setup
 from .contract.standard import Demonstrations as Demonstrations, Pairs as Pairs
 from .contract.tokens import Tokens as Tokens

@@ -1,6 +1,7 @@
 """`train` and `evaluate`, and the life of a run around the loop in `training/trainer.py`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -40,6 +41,7 @@ from objectives_core.training.logger import StepLogger
 from objectives_core.training.out_of_memory import Phase, during, explained
 from objectives_core.training.plan import plan_run
 from objectives_core.training.run_spec import Process, RunSpec
+from objectives_core.training.sampling_setup import started_sampler
 from objectives_core.training.state import TrainState
 
 ObjectiveLike = str | Objective | type[Objective] | None
@@ -137,6 +139,7 @@ def run_training(
         spec = replace(spec, settings=spec.settings.model_copy(update=as_given))
         run_dir.enter_context(explained(spec))
         trainer_class.check_supported(spec)
+        spec = run_dir.enter_context(started_sampler(spec))
         callbacks = find_callbacks(settings, run_dir, process)
         manager = CheckpointManager(run_dir.path, settings.keep_checkpoints, dist, console.warn)
         with during(Phase.READING):
@@ -149,6 +152,7 @@ def run_training(
         console.say("\n".join(plan.data_lines()))
         with during(Phase.LOADING):
             engine = build_engine(plan.spec, sweep_cache)
+            run_dir.callback(engine.rollouts.close)
             optimizer = plan.build_optimizer(engine)
         record = plan.final_record(engine, optimizer)
         if repo and not settings.merge:
@@ -208,12 +212,13 @@ def evaluate(
     objective, options = apply_config_file(objective, options, EvalSettings, Console().warn)
     settings = EvalSettings.of(**options)
     spec = RunSpec.resolve(objective, settings, Process.start(settings))
-    with explained(spec):
+    with explained(spec), started_sampler(spec) as spec, ExitStack() as cleanup:
         with during(Phase.READING):
             rows = Split.whole(spec.read(settings.data, held_out=True))
         spec.process.console.say("\n".join(describe(rows, "Evaluating on")))
         with during(Phase.LOADING):
             engine = build_engine(spec)
+            cleanup.callback(engine.rollouts.close)
             state = TrainState(engine.token_budget)
             if spec.evaluates_own_run:
                 load_extras(engine, state, folder := Path(spec.models[POLICY].name))

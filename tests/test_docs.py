@@ -85,9 +85,10 @@ def test_shell_blocks_run(page, model_folder, tmp_path, monkeypatch):
 
 def test_the_exported_names_are_those_that_the_docs_describe():
     assert " ".join(oc.__all__) == (
-        "Callback Completion CompletionList Demonstrations Flag Log Loss Model Number NumberList "
-        "Objective ObjectiveTrainer Pairs Pattern PerToken Progress Prompt Rewards Run Schema "
-        "Setup Shared SkipBatch SkipRow Step Text Tokens TrainingError Transcript UsageError "
+        "Callback Completion CompletionList Demonstrations Environment Flag Log Loss Model "
+        "MoreRows Number NumberList Objective ObjectiveTrainer Pairs Pattern PerToken Progress "
+        "Prompt Rewards Run Sample SampleRequest Sampler SamplerSetup Schema Setup Shared "
+        "SkipBatch SkipRow Step Text Tokens TrainingError Transcript UsageError "
         "checks column evaluate generate get giving_way hookimpl names train"
     )
     docs = "".join(page.read_text() for page in DOCS)

@@ -1,4 +1,4 @@
-"""The built-in backends, registered through the same hook as a plugin's."""
+"""The built-in backends and sampler, registered through the same hooks as a plugin's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,3 +25,16 @@ def transformers(objective: Any, **options: Any) -> Any:
 @hookimpl
 def backends() -> list[Callable[..., Any]]:
     return [native, transformers]
+
+
+def _native_sampler() -> Any:
+    """Samples from the run's own models, in its own processes."""
+    from objectives_core.generation.sampler import NativeSampler
+
+    return NativeSampler()
+
+
+@hookimpl
+def samplers() -> list[Callable[..., Any]]:
+    vars(_native_sampler)["name"] = "native"
+    return [_native_sampler]

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from objectives_core.config.settings import DataSettings, TrainSettings
-from objectives_core.contract.objective import couples_rows, steps_per_batch
+from objectives_core.contract.objective import asks_for_more_rows, couples_rows, steps_per_batch
 from objectives_core.contract.schema import Schema
 from objectives_core.contract.sums import sub_batches, terms_of
 from objectives_core.data.loader import Loader, Split
@@ -60,6 +60,8 @@ def check_transformers() -> None:
 def check_offline(spec: RunSpec[TrainSettings]) -> None:
     if spec.rewards or steps_per_batch(spec.objective) > 1:
         raise UsageError(f"{spec.objective.name} is online, so it runs in the native loop only.")
+    if spec.settings.has_sampler or asks_for_more_rows(spec.objective):
+        raise UsageError("--sampler and MoreRows need the native loop.")
     has_own_data = len(data_by_terms(spec.objective, spec.settings.data)) > 1
     if has_own_data or any(couples_rows(term) for _, term in terms_of(spec.objective)):
         raise UsageError(_NOT_BY_ROW.format(spec.objective.name))

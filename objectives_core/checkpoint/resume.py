@@ -15,6 +15,10 @@ _FIXED_SETTINGS = (
     *("optimizer", "optimizer_option", "schedule", "schedule_option", "weight_decay"),
     *("max_grad_norm", "peft_config", "merge"),
 )
+_SAMPLING_SETTINGS = (
+    *("top_p", "top_k", "min_p", "stop", "environment"),
+    *("max_turns", "max_turn_tokens", "max_observation_chars", "max_staleness"),
+)
 _FIXED_CHOICES = ("optimizer", "learning_rate", "warmup_steps", "max_length")
 
 
@@ -85,6 +89,10 @@ def check_same_run(then: RunRecord, now: RunRecord, warn: Callable[[str], None])
         if before != after:
             effect = " The schedule follows it." if name == "steps" else ""
             warn(_change(flag(name), before, after) + effect)
+    for name in _SAMPLING_SETTINGS:  # Older records have none of them.
+        before = then.settings.get(name, TrainSettings.model_fields[name].default)
+        if before != now.settings[name]:
+            warn(_change(flag(name), before, now.settings[name]))
     if then.rewards != now.rewards:
         warn(_change("--reward", " + ".join(then.rewards), " + ".join(now.rewards)))
     if then.objective.version != now.objective.version:

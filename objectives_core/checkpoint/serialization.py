@@ -13,14 +13,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from objectives_core.contract.images import PlacedImage
 from objectives_core.contract.numbers import PaddedNumbers, padded_numbers
 from objectives_core.contract.pattern import CustomAttentionMask
+from objectives_core.contract.rollout import Episode, Rollout
 from objectives_core.contract.schema import Schema
-from objectives_core.contract.tokens import Tokens, TokenSequence, rows_of, shape_of, with_shape
+from objectives_core.contract.tokens import (
+    SampledIds,
+    Tokens,
+    TokenSequence,
+    rows_of,
+    shape_of,
+    with_shape,
+)
 from objectives_core.errors import UsageError, as_usage_error
 
 # Format 1 lacks the kinds "field", "array" and "batch", and has "tokens" for a field.
-FORMAT_VERSION = 2
+# Format 2 lacks "sampled", and a sequence has no images, row or rollout.
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +82,8 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     if type(value) is dict:
         pairs = ((key, item, f"{where}[{key!r}]") for key, item in value.items())
         return {"dict": [[_encode(k, tensors, at), _encode(v, tensors, at)] for k, v, at in pairs]}
+    if isinstance(value, SampledIds):
+        return {"sampled": _encode((list(value), _sequence_arrays(value.source)), tensors, where)}
     if type(value) in (list, tuple):
         items = [_encode(item, tensors, f"{where}[{n}]") for n, item in enumerate(value)]
         return {type(value).__name__: items}
@@ -98,7 +110,13 @@ def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
 def _sequence_arrays(sequence: TokenSequence) -> list[Any]:
     custom_mask = sequence.custom_mask
     pattern = [custom_mask.positions, custom_mask.sees, custom_mask.targets] if custom_mask else []
-    return [sequence.ids, sequence.scored, *pattern]
+    extras: dict[str, Any] = {"row": sequence.row} if sequence.row is not None else {}
+    if sequence.images:
+        extras["images"] = list(map(vars, sequence.images))
+    if rollout := sequence.rollout:
+        episode = rollout.episode and rollout.episode.__getstate__()
+        extras["rollout"] = vars(rollout) | {"episode": episode}
+    return [sequence.ids, sequence.scored, *pattern, *[extras] * bool(extras)]
 
 
 def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
@@ -118,6 +136,10 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
             rows, shape = decode(contents)
             sequences = tuple(tuple(_to_sequence(*arrays) for arrays in row) for row in rows)
             return with_shape(sequences, shape, device)
+        case "sampled":
+            ids, arrays = decode(contents)
+            (sampled := SampledIds(_to_sequence(*arrays)))[:] = ids
+            return sampled
         case "tokens":
             rows = decode(contents)
             flags = [np.isin(np.arange(len(ids)), scored).tolist() for ids, scored in rows]
@@ -130,8 +152,14 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
     return {"list": list, "tuple": tuple}[kind](map(decode, contents))
 
 
-def _to_sequence(ids: Any, scored: Any, *pattern: Any) -> TokenSequence:
-    return TokenSequence(ids, scored, CustomAttentionMask(*pattern) if pattern else None)
+def _to_sequence(ids: Any, scored: Any, *rest: Any) -> TokenSequence:
+    *pattern, extras = rest if rest and isinstance(rest[-1], dict) else (*rest, {})
+    images = tuple(PlacedImage(**image) for image in extras.get("images", ()))
+    if rollout := extras.get("rollout"):
+        episode = rollout["episode"] and Episode(**rollout["episode"])
+        rollout = Rollout(**rollout | {"episode": episode})
+    custom_mask = CustomAttentionMask(*pattern) if pattern else None
+    return TokenSequence(ids, scored, custom_mask, images, extras.get("row"), rollout)
 
 
 def _qualified_name(schema: type) -> str:

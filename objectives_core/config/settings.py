@@ -11,6 +11,11 @@ from objectives_core.hf_utils import could_be_hub_name
 
 ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"), ("warmup_steps", "warmup_share"))
 SEVERAL_SOURCES = ("data", "eval_data")  # These flags may be repeated.
+_FOR_EPISODES = (
+    *("max_turns", "max_turn_tokens", "max_observation_chars"),
+    *("tool_timeout", "response_template"),
+)
+_FOR_A_SAMPLER = ("sampler_option", "sampler_folder", "max_staleness")
 DEFAULT_MAX_LENGTH = 1024
 DEFAULT_MAX_ROW_CHARS = 10_000_000
 # As YAML and pydantic read them, in any case. As text, "no" would be true.
@@ -89,6 +94,20 @@ BasePrecision = Annotated[
         "the checkpoint's dtype, which changes no result."
     ),
 ]
+TopP = Annotated[
+    float | None,
+    Field(gt=0, le=1, description="Sample from the likeliest tokens that hold this probability."),
+]
+TopK = Annotated[int | None, Field(ge=0, description="Sample from this many likeliest tokens.")]
+MinP = Annotated[
+    float | None,
+    Field(ge=0, le=1, description="Sample from tokens at least this likely, relative to the top."),
+]
+Stop = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(_as_list),
+    Field(description="A string that ends a sampled completion."),
+]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Field(description="Where to run.")]
 
 
@@ -166,6 +185,10 @@ class DataSettings(ModelSettings):
         False, description="Leave out and count the rows that would be refused."
     )
     max_row_chars: int = Field(DEFAULT_MAX_ROW_CHARS, ge=1, description="A larger row is refused.")
+    tool: Several = Field([], description="FILE.py:FUNCTION that the policy may call in episodes.")
+    environment: Source = Field(
+        None, description="What answers the policy's turns: FILE.py:CLASS or NAME, then any :TEXT."
+    )
 
 
 class GenerateSettings(ModelSettings):
@@ -174,6 +197,10 @@ class GenerateSettings(ModelSettings):
     prompt: Any = Field(description="The text to answer or go on from.")
     max_new_tokens: int = Field(128, ge=1, description="Maximum tokens to generate.")
     temperature: float = Field(0.0, ge=0, description="0 is greedy decoding.")
+    top_p: TopP = None
+    top_k: TopK = None
+    min_p: MinP = None
+    stop: Stop = []
     chat: Literal["auto", "on", "off"] = Field(
         "auto",
         description="Put the prompt in the chat template; `auto` does so if there is one, "
@@ -201,6 +228,30 @@ class EvalSettings(DataSettings):
         [],
         description="A reward: NAME[:ARGUMENT], FILE.py:FUNCTION or MODEL[:LABEL], perhaps after "
         "a weight such as `0.5*`.",
+    )
+    top_p: TopP = None
+    top_k: TopK = None
+    min_p: MinP = None
+    stop: Stop = []
+    max_turns: int = Field(10, ge=1, le=10**4, description="The policy's turns in an episode.")
+    max_turn_tokens: int | None = Field(
+        None, ge=1, description="Tokens in one turn. Default: all that `max_new_tokens` leaves."
+    )
+    max_observation_chars: int = Field(
+        10_000, ge=1, description="A longer tool result or observation is cut, and counted."
+    )
+    tool_timeout: float = Field(
+        60.0, gt=0, le=10**6, description="Seconds for one call of a tool or an environment."
+    )
+    response_template: Source = Field(
+        None, description="A JSON file with transformers' template for parsing tool calls."
+    )
+    sampler: Source = Field(
+        "native", description="What draws the policy's samples, such as `vllm:URL`."
+    )
+    sampler_option: Keywords = Field({}, description="For that sampler, such as timeout=600.")
+    sampler_folder: Source = Field(
+        None, description="Where it reads new weights, by the same path. Default: in --output."
     )
     frozen_precision: Literal["auto", "fp32", "bf16", "int8", "nf4"] = Field(
         "auto",
@@ -233,6 +284,22 @@ class EvalSettings(DataSettings):
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds row order, LoRA and objectives.")
     quiet: bool = Field(False, description="Print warnings only.")
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.sampler not in ("native", None)
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        fields = type(self).model_fields
+        for names, is_used, needed in (
+            (_FOR_EPISODES, self.tool or self.environment is not None, "--environment or --tool"),
+            (_FOR_A_SAMPLER, self.has_sampler, "a --sampler such as vllm:URL"),
+        ):
+            for name in (name for name in names if name in fields and not is_used):
+                if getattr(self, name) != fields[name].default:
+                    raise ValueError(f"{flag(name)} has no effect without {needed}")
+        return self
 
 
 class TrainSettings(EvalSettings):
@@ -300,6 +367,9 @@ class TrainSettings(EvalSettings):
     )
     keep_checkpoints: int = Field(3, ge=1, description="How many of the newest to keep.")
     resume: bool = Field(False, description="Resume from the newest checkpoint in --output.")
+    max_staleness: int = Field(
+        0, ge=0, le=1, description="With 1, --sampler draws the next batch while this one trains."
+    )
     log_completions: int = Field(
         8, ge=0, description="How many rewarded completions of each batch to log."
     )

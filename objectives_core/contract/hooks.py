@@ -33,6 +33,16 @@ def callbacks() -> list[type[Callback]]:
 
 
 @_hookspec
+def environments() -> list[Callable[..., Any]]:
+    """Return environment classes or factories. `--environment NAME[:TEXT]` selects one."""
+
+
+@_hookspec
+def samplers() -> list[Callable[..., Any]]:
+    """Return `Sampler` classes or factories. `--sampler NAME[:TEXT]` selects one."""
+
+
+@_hookspec
 def backends() -> list[Callable[..., Any]]:
     """Return alternative implementations of `train`. `--backend` selects one by its name."""
 

@@ -1,12 +1,15 @@
 """`Model`: what an objective receives for each role, such as `policy` or `reference`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from torch import Tensor, isin, nn
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from objectives_core.contract.tokens import Tokens
+from objectives_core.contract.tokens import Tokens, TokenSequence, pad_to_field, sequences_of
 
 
 class Model(ABC):
@@ -118,20 +121,37 @@ class Model(ABC):
         max_new_tokens: int,
         temperature: float = 1.0,
         mixed_with: "Mapping[Model, float] | None" = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        stop: str | Sequence[str] | None = None,
     ) -> Tokens:
         """Sample one completion per row, as the scored tokens of a new field that holds the prompt.
 
-        A completion ends with its stop token, or is truncated at `max_new_tokens`, at the model's
-        limit, or at a `--max-length` that the user gave.
+        A completion ends with its stop token or a `stop` string, or is truncated at
+        `max_new_tokens`, at the model's limit, or at a `--max-length` that the user gave.
         Temperature 0 is greedy. `mixed_with` maps other models to their weights in a weighted mean
         of logits; this model's weight is 1 minus their sum.
+
+        `top_p`, `top_k`, `min_p` and `stop` default to the run's flags. They change what is drawn,
+        and not what `logprobs` returns. With `--environment` or `--tool`, a prompt of the batch
+        gives a whole episode, in which only the model's own tokens are scored and counted.
         """
         raise NotImplementedError
 
     def truncated(self, field: Tokens, /) -> Tensor:
-        """Return bool `[rows]`: True where a row's scored tokens include no stop token."""
-        stops = field.ids.new_tensor(sorted(self.stop_ids))
-        return ~(isin(field.ids, stops) & field.mask).any(-1)
+        """Return bool `[rows]`: True where a row ends with no stop token or stop string.
+
+        An episode is truncated if it ran out of tokens, and not if it ran out of turns.
+        """
+
+        def stops(sequence: TokenSequence) -> NDArray[np.bool_]:
+            if sequence.rollout is None:
+                return np.isin(sequence.targets, list(self.stop_ids))
+            return np.full(len(sequence.scored), sequence.rollout.finished)
+
+        flat = torch.from_numpy(np.concatenate(list(map(stops, sequences_of(field)))))
+        return ~pad_to_field(field, flat.to(field.lengths.device)).any(-1)
 
     @abstractmethod
     def _logprobs(self, fields: tuple[Tokens, ...], temperature: float) -> tuple[Tensor, ...]: ...

@@ -12,7 +12,7 @@ from torch import nn
 from objectives_core.contract.loss import Loss
 from objectives_core.contract.model import Model
 from objectives_core.contract.schema import Schema, data_fields
-from objectives_core.contract.services import LOG, services_of
+from objectives_core.contract.services import MORE_ROWS, PROGRESS, services_of
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
 
@@ -170,6 +170,10 @@ def needs_rewards(objective: Objective) -> bool:
     return objective._needs_rewards()
 
 
+def asks_for_more_rows(objective: Objective) -> bool:
+    return MORE_ROWS in objective._service_keys("prepare").values()
+
+
 def steps_per_batch(objective: Objective) -> int:
     count = method(objective, "steps_per_batch")()
     if type(count) is not int or count < 1:
@@ -225,11 +229,11 @@ def check_objective(candidate: object) -> type[Objective]:
             raise UsageError(f"{title}.{hook.__name__} must take `self`, then the batch.")
         services = services_of(hook)
         if (services and hook is candidate.setup) or (
-            LOG in services.values() and hook is not candidate.prepare
+            set(services.values()) - {PROGRESS} and hook is not candidate.prepare
         ):
             raise UsageError(
-                f"{title}.{hook.__name__} cannot have that service. `prepare` can ask for a Log, "
-                "and `prepare` and `loss` for Progress. `loss` logs through its Loss."
+                f"{title}.{hook.__name__} cannot have that service. `prepare` can ask for a Log "
+                "and MoreRows, and `prepare` and `loss` for Progress. `loss` logs through its Loss."
             )
         for parameter in parameters:
             is_service = parameter.name == REWARDS or parameter.name in services

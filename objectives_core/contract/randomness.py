@@ -22,12 +22,16 @@ def seed_streams(seed: int) -> Iterator[None]:
         _current.reset(token)
 
 
-def new_stream(owner: bytes, device: torch.device | str = "cpu") -> torch.Generator:
-    """Return a generator seeded by the current seed, `owner`, and its number of earlier streams."""
+def stream_seed(owner: bytes) -> int:
+    """Derive a seed from the current one, `owner`, and its number of earlier streams."""
     seed, counts = _current.get() or (int(torch.randint(2**62, ())), Counter())
     counts[owner] += 1
     digest = hashlib.blake2b(b"%d %d %b" % (seed, counts[owner], owner), digest_size=7).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest))
+    return int.from_bytes(digest)
+
+
+def new_stream(owner: bytes) -> torch.Generator:
+    return torch.Generator().manual_seed(stream_seed(owner))
 
 
 @contextmanager

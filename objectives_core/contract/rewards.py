@@ -21,6 +21,11 @@ class Rewards(ABC):
         `index`, `[rows]`, gives the dataset row that each completion answers, as in `batch.index`.
         """
 
+    def separately(self, completions: Tokens, index: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each reward unweighted, `[rows, rewards]`, and the weights, `[rewards]`."""
+        total = self(completions, index)
+        return total[:, None], total.new_ones(1)
+
 
 def function_name(function: object, kind: str = "reward") -> str:
     if not callable(function) or isinstance(function, type):

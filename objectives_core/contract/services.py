@@ -40,13 +40,29 @@ class Log:
             self._values[self._prefix + name] = float(mean)
 
 
+class MoreRows:
+    """Draws further training batches in `prepare`. Ask for it with `more: MoreRows`."""
+
+    LIMIT = 32
+
+    def __init__(self, _draw: Callable[[], Any] = lambda: None) -> None:
+        self._draw = _draw
+
+    def __call__(self) -> Any:
+        """Return the loader's next batch, which no later step then gets.
+
+        It is None after `LIMIT` calls in one step, and always outside training.
+        """
+        return self._draw()
+
+
 class SkipBatch(Exception):
     """Raise this in `prepare`, with a reason, to make no update. The step still counts."""
 
 
 # Their keys among a hook's models. No parameter can have such a name, so no role is taken.
-PROGRESS, LOG = "<progress>", "<log>"
-_KEYS = {Progress: PROGRESS, Log: LOG}
+PROGRESS, LOG, MORE_ROWS = "<progress>", "<log>", "<more rows>"
+_KEYS = {Progress: PROGRESS, Log: LOG, MoreRows: MORE_ROWS}
 
 
 def with_prefix(log: Log, prefix: str) -> Log:

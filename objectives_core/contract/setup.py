@@ -29,6 +29,7 @@ class ModelRequirements:
     following: Following | None = None
     other_tokenizer_advice: str = ""
     own_tokenizer: bool = False
+    mixes_samples: bool = False
 
 
 class Setup:
@@ -85,6 +86,10 @@ class Setup:
     def use_own_tokenizer(self) -> None:
         """Let this frozen model keep its own tokenizer. The objective must build its `Tokens`."""
         self._needs.own_tokenizer = True
+
+    def mix_when_sampling(self) -> None:
+        """Say that `sample` gets `mixed_with`, so that a `--sampler` is refused before loading."""
+        self._needs.mixes_samples = True
 
     def advise_on_other_tokenizer(self, advice: str) -> None:
         """Add a sentence to the error raised when this model's tokenizer is not the policy's."""

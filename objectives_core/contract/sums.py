@@ -14,7 +14,14 @@ from objectives_core.contract.merged_schema import merge_schemas
 from objectives_core.contract.model import Model
 from objectives_core.contract.objective import PARAMETERS, STATE, Objective
 from objectives_core.contract.schema import SCORED_KINDS, Schema, data_fields, weight_field
-from objectives_core.contract.services import LOG, PROGRESS, SkipBatch, with_prefix
+from objectives_core.contract.services import (
+    LOG,
+    MORE_ROWS,
+    PROGRESS,
+    MoreRows,
+    SkipBatch,
+    with_prefix,
+)
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
 
@@ -78,7 +85,8 @@ class Combination(Objective):
         return list(dict.fromkeys(r for _, term in self.terms for r in base.roles_of(term, hook)))
 
     def _service_keys(self, hook: str) -> dict[str, str]:
-        return {PROGRESS: PROGRESS, LOG: LOG}
+        keys = (key for _, term in self.terms for key in term._service_keys(hook).values())
+        return {key: key for key in (PROGRESS, LOG, *keys)}
 
     def _needs_rewards(self) -> bool:
         return any(base.needs_rewards(term) for _, term in self.terms)
@@ -96,8 +104,7 @@ class Combination(Objective):
             base.bind_hook(term, "setup", models)()
 
     def prepare(self, batch: Schema, **models: Any) -> Schema:
-        if not _is_nested(batch):
-            batch = self.join({tuple(range(len(self.terms))): batch})
+        batch = self._nested(batch)
         prepared: dict[str, Schema | None] = {}
         skips = []
         for number, term, rows in self._present(batch):
@@ -130,6 +137,9 @@ class Combination(Objective):
         term = next((t for _, t in self.terms if has_sampler(t)), self.terms[0][1])
         return term.generate(prompts, policy, **options)
 
+    def _nested(self, batch: Schema) -> Schema:
+        return batch if _is_nested(batch) else self.join({tuple(range(len(self.terms))): batch})
+
     def _merged(self, numbers: Numbers) -> tuple[type[Schema], list[dict[str, str]]]:
         terms = (self.terms[number][1] for number in numbers)
         named: Any = tuple((term.name, base.row_schema(term)) for term in terms)
@@ -144,6 +154,10 @@ class Combination(Objective):
             own[STATE] = models[STATE].setdefault(label, {})
         if models.get(LOG) is not None:
             own[LOG] = with_prefix(models[LOG], label + OF_TERM)
+        if (more := models.get(MORE_ROWS)) is not None:
+            own[MORE_ROWS] = MoreRows(
+                lambda: (batch := more()) and getattr(self._nested(batch), f"term{number}")
+            )
         return own
 
     def _present(self, batch: Schema) -> list[tuple[int, Objective, Schema]]:

@@ -1,7 +1,7 @@
 """`Tokens`, a batch's token field: sequences of ids, and a loss mask of the scored tokens."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from objectives_core.contract.images import PlacedImage
 from objectives_core.contract.pattern import CustomAttentionMask, Ints as Ints, Pattern
+from objectives_core.contract.rollout import Rollout
 from objectives_core.errors import UsageError
 
 
@@ -21,6 +23,11 @@ class TokenSequence:
     scored: Ints
     custom_mask: CustomAttentionMask | None = None
     """Set for a `Pattern`. `scored` then holds `Pattern.outputs`, in their order."""
+    images: tuple[PlacedImage, ...] = ()
+    row: int | None = None
+    """Set on a dataset's prompt: the index of its row, which an environment is reset with."""
+    rollout: Rollout | None = None
+    """Set on a sample about which there is more to know than its tokens."""
 
     @classmethod
     def of(cls, ids: Iterable[int], scored: Iterable[int]) -> Self:
@@ -47,7 +54,23 @@ class TokenSequence:
     @cached_property
     def key(self) -> Hashable:
         """A key that is equal for sequences with the same model input, whatever they score."""
-        return self.ids.tobytes() if self.custom_mask is None else self.custom_mask
+        return self.content.tobytes() if self.custom_mask is None else self.custom_mask
+
+    @cached_property
+    def content(self) -> Ints:
+        """`ids`, but an image's tokens are its digest, so that other images share no prefix."""
+        content = self.ids.copy() if self.images else self.ids
+        for image in self.images:
+            content[image.start : image.end] = -1 - int(image.digest[:15], 16)
+        return content
+
+
+class SampledIds(list[int]):
+    """A rollout's scored ids. Passed on whole, they bring the observations between them along."""
+
+    def __init__(self, source: TokenSequence) -> None:
+        super().__init__(source.targets.tolist())
+        self.source = source
 
 
 Rows = tuple[tuple[TokenSequence, ...], ...]
@@ -60,6 +83,7 @@ class TokenCount:
 
     field: str
     total: int
+    has_sampler_logprobs: bool = False
 
 
 class Tokens:
@@ -146,13 +170,47 @@ class Tokens:
         flat = [torch.from_numpy(s.scored) for s in sequences_of(self)]
         return pad_to_field(self, torch.cat(flat).to(self._device, non_blocking=True))
 
+    @cached_property
+    def sampler_logprobs(self) -> Tensor | None:
+        """`[rows, tokens]`: the log-probs with which a `--sampler` drew these tokens.
+
+        It is None if the policy drew them itself, and NaN in a row that has none when others do.
+        """
+        sequences = sequences_of(self)
+        known = [s.rollout.logprobs if s.rollout else None for s in sequences]
+        in_batch = self._count is not None and self._count.has_sampler_logprobs
+        if all(values is None for values in known) and not in_batch:
+            return None
+        flat = [
+            np.full(len(s.scored), np.nan, np.float32) if values is None else values
+            for s, values in zip(sequences, known, strict=True)
+        ]
+        return pad_to_field(self, torch.from_numpy(np.concatenate(flat)).to(self._device))
+
+    @classmethod
+    def concat(cls, fields: "Sequence[Tokens]") -> "Tokens":
+        """Return the rows of all `fields` in turn, padded to the longest of them."""
+        if len({field._grouped for field in fields}) != 1:
+            raise UsageError("concat takes one or more fields, all or none a CompletionList.")
+        rows = tuple(row for field in fields for row in field._rows)
+        return tokens_from_rows(rows, grouped=fields[0]._grouped, device=fields[0]._device)
+
     def tolist(self, *, context: bool = False) -> list[Any]:
         """Return each row's scored ids, or with `context` its whole sequence, without padding."""
-        lists = [[(s.ids if context else s.targets).tolist() for s in row] for row in self._rows]
+
+        def ids(sequence: TokenSequence) -> Any:
+            if context:
+                return sequence.ids.tolist()
+            return SampledIds(sequence) if sequence.rollout else sequence.targets.tolist()
+
+        lists = [list(map(ids, row)) for row in self._rows]
         return lists if self._grouped else [only for (only,) in lists]
 
     def followed_by(self, completions: "Tokens | Sequence[Sequence[int]]") -> "Tokens":
-        """Return a new field with these sequences as the context and `completions` scored."""
+        """Return a new field with these sequences as the context and `completions` scored.
+
+        An episode keeps the unscored observations between its turns.
+        """
         return self._append("followed_by", completions, scored=True, keep_scored=False)
 
     def extended(self, ids: "Tokens | Sequence[Sequence[int]]", scored: bool = True) -> "Tokens":
@@ -171,8 +229,7 @@ class Tokens:
         for head, tail in zip(sequences_of(self), tails, strict=True):
             # A prompt lists all of its tokens as scored, but is context.
             kept = head.scored.tolist() if keep_scored and head.can_run else []
-            added = range(len(head.ids), len(head.ids) + len(tail)) if scored else ()
-            rows.append((TokenSequence.of([*head.ids.tolist(), *tail], [*kept, *added]),))
+            rows.append((_joined(head, kept, tail, scored),))
         return tokens_from_rows(tuple(rows), grouped=False, device=self._device)
 
     @property
@@ -181,6 +238,33 @@ class Tokens:
 
 
 # The rest is for the engine, which alone knows how a field is stored.
+
+
+def _joined(
+    head: TokenSequence, kept: list[int], tail: Sequence[int], scored: bool
+) -> TokenSequence:
+    added, rollout = np.arange(len(tail)), None
+    if isinstance(tail, SampledIds) and tail == tail.source.targets.tolist():
+        source = tail.source
+        start, rollout = int(source.scored[0]), source.rollout
+        assert rollout is not None
+        same_prompt = np.array_equal(head.ids, rollout.prompt)
+        if same_prompt and scored and not kept and _digests(head) == _digests(source):
+            return replace(source)
+        if not np.array_equal(source.ids[:start], rollout.prompt):
+            raise UsageError(
+                "An episode cannot follow another prompt, which lacks the text that the "
+                "environment's `reset` added. Put that text in the data, and return None."
+            )
+        tail, added = source.ids[start:].tolist(), source.scored - start
+        rollout = replace(rollout, prompt=head.ids, logprobs=None) if scored and not kept else None
+    positions = [*kept, *(added + len(head.ids) if scored else ())]
+    joined = TokenSequence.of([*head.ids.tolist(), *tail], positions)
+    return replace(joined, images=head.images, rollout=rollout)
+
+
+def _digests(sequence: TokenSequence) -> list[str]:
+    return [image.digest for image in sequence.images]
 
 
 def _show(sequence: TokenSequence) -> str:
@@ -208,7 +292,9 @@ def sequences_of(field: Tokens) -> list[TokenSequence]:
 
 def select_rows(field: Tokens, name: str, rows: Sequence[int], device: torch.device) -> Tokens:
     """Select a micro-batch's rows, recording the whole batch's token count for `Loss.per_token`."""
-    count = TokenCount(name, sum(len(sequence.scored) for sequence in sequences_of(field)))
+    sequences = sequences_of(field)
+    is_served = any(s.rollout and s.rollout.logprobs is not None for s in sequences)
+    count = TokenCount(name, sum(len(sequence.scored) for sequence in sequences), is_served)
     selected = tuple(field._rows[row] for row in rows)
     return Tokens.__new__(Tokens)._set(selected, field._shape, device, count)
 

@@ -1,9 +1,11 @@
 """One objective's tokenised rows, from one source or several, and the batches made from them."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
@@ -105,6 +107,11 @@ class TokenDataset:
     def _open_parts(self) -> list[Part]:
         return [*self.parts, *(part for windows in self._windows for part in windows)]
 
+    def hold_open(self, rows: int) -> None:
+        """Keep enough of a stream's windows that this many rows in a row can all be read."""
+        count = 1 + math.ceil(rows / (self.max_rows or rows))
+        self._windows = [deque(windows, maxlen=count) for windows in self._windows]
+
     def later_windows(self, number: int) -> Iterator[Ints]:
         """Read on in a source, and yield each window's row indices. Older windows are deleted."""
         if number not in self._unread:
@@ -142,6 +149,9 @@ class TokenDataset:
                 rows = tuple(
                     tuple(TokenSequence.of(**sequence) for sequence in cell) for cell in cells
                 )
+                if field.kind is Kind.PROMPT:
+                    pairs = zip(rows, indices, strict=True)
+                    rows = tuple((replace(row[0], row=index),) for row, index in pairs)
                 grouped = field.kind is Kind.COMPLETION_LIST
                 values[field.name] = tokens_from_rows(rows, grouped=grouped, device=device)
             elif field.kind is Kind.TEXT:

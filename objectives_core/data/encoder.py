@@ -19,7 +19,6 @@ from objectives_core.data.messages import (
     Conversation,
     is_prefill,
     is_scored,
-    join_turns,
 )
 from objectives_core.data.report import RowWarning, Warn
 from objectives_core.data.turns import Span, TurnFinder, check_quadratic
@@ -40,6 +39,8 @@ class ChatSettings:
     template_options: dict[str, Any] = field(default_factory=dict)
     wrap_text: bool = False  # A prompt and reply in plain text become a conversation.
     train_on: str = "replies"
+    tools: tuple[dict[str, Any], ...] = ()  # The run's, which every prompt lists.
+    prompt_optional: bool = False  # An environment may give all of it.
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
@@ -142,8 +143,7 @@ class Encoder:
 
     def whole(self, conversation: Conversation) -> list[int]:
         """Return the ids that `chat` would for a prompt and its reply, without locating turns."""
-        joined = join_turns(conversation[:-1], conversation[-1:])
-        adapted, _ = adapt(self._template, joined, ChatOptions(), lambda _: None)
+        adapted, _ = adapt(self._template, conversation, ChatOptions(), lambda _: None)
         ids = self._encode(self._template.render(adapted))
         prefix, suffix = self._missing_special_tokens(ids)
         return prefix + ids + suffix

@@ -198,7 +198,7 @@ class Preprocessor:
         packed = self._formats.complete(self._apply_from_row(renamed))
         rows, id_columns, packing_warnings = unpack(packed, self._all_fields, encoder)
         columns.used |= id_columns
-        for row in rows:
+        for row in map(self._with_prompt, rows):
             values, warnings = columns.read(row, raw), list[RowWarning | str](packing_warnings)
             warnings += [RowWarning.EMPTY_REPLY] * has_blank
             chat = encoder.settings
@@ -216,6 +216,15 @@ class Preprocessor:
             if not records:
                 outcomes.append(_Outcome(None, weight, warnings))
         return outcomes
+
+    def _with_prompt(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Give a row with no prompt an empty user turn, for an environment's `reset` to fill."""
+        prompts = [field for field in self._fields if field.kind is Kind.PROMPT]
+        has_replies = any(row.get(f.name) for f in self._fields if f.kind in SCORED_KINDS)
+        if not (self._options.chat.prompt_optional and prompts) or has_replies:
+            return row
+        has_prompt = any(row.get(name) for name in (prompts[0].name, *prompts[0].aliases))
+        return row if has_prompt else row | {prompts[0].name: [{"role": "user", "content": ""}]}
 
     def _store_arrays(self, record: Mapping[str, Any]) -> dict[str, Any]:
         names = [field.name for field in self._fields if field.kind in ARRAY_KINDS]

@@ -181,6 +181,17 @@ def _as_prompt(ids: Any) -> TokenSequence:
     return TokenSequence(ids, np.arange(len(ids)))
 
 
+def chat_options(row: Mapping[str, Any], chat: ChatSettings) -> ChatOptions:
+    """Return a row's tools and template options, with those of the run."""
+    template_kwargs = parse_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
+    if not isinstance(template_kwargs, dict):
+        raise ValueError("'chat_template_kwargs' must be an object")
+    tools = tool_list(row.get("tools")) or []
+    names = [tool["function"].get("name") for tool in tools] if chat.tools else []
+    tools += [tool for tool in chat.tools if tool["function"]["name"] not in names]
+    return ChatOptions(tools or None, chat.template_options | template_kwargs)
+
+
 def _encode_chat(
     encoder: Encoder,
     prompt: Prompt,
@@ -189,11 +200,8 @@ def _encode_chat(
     warn: Warn,
     score_all: bool,
 ) -> list[Encoded]:
-    template_kwargs = parse_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
-    if not isinstance(template_kwargs, dict):
-        raise ValueError("'chat_template_kwargs' must be an object")
     chat = encoder.settings
-    options = ChatOptions(tool_list(row.get("tools")), chat.template_options | template_kwargs)
+    options = chat_options(row, chat)
     conversations, first_reply = _conversations(prompt, replies, warn)
     encoded = []
     for messages in conversations:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,24 +10,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from objectives_core.contract.tokens import Ints, TokenSequence
+from objectives_core.contract.tokens import TokenSequence
 from objectives_core.hf_utils import unwrap_peft
 from objectives_core.models.packing import split_by_budget
 from objectives_core.models.runner import Runner
 from objectives_core.models.scorer import last_token_only
 
 
-class Decoder(Protocol):
-    """A batch of growing sequences. Both methods return next-token logits, fp32 `[rows, vocab]`."""
+@dataclass(frozen=True)
+class Past:
+    """One row's KV cache, taken out of its batch, in the form of the decoder that gave it."""
 
-    def start(self, prompts: Sequence[Ints]) -> Tensor: ...
+    length: int
+    states: Any
+
+
+Pasts = Sequence[Past | None]
+
+
+class Decoder(Protocol):
+    """A batch of growing sequences. It gives next-token logits, fp32 `[rows, vocab]`."""
+
+    def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
+        """A row's past, if it has one, stands in for its prompt's first tokens."""
+        ...
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         """Keep only the sequences at `rows`, and append one token to each."""
         ...
 
+    def past(self, row: int) -> Past | None:
+        """Copy a row's KV cache, if this decoder can start from one."""
+        return None
 
-class HFCacheDecoder:
+
+class HFCacheDecoder(Decoder):
     """Decode with the model's own KV cache, over left-padded prompts."""
 
     def __init__(self, runner: Runner) -> None:
@@ -35,15 +53,15 @@ class HFCacheDecoder:
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
 
-    def start(self, prompts: Sequence[Ints]) -> Tensor:
-        distinct = {prompt.tobytes(): prompt for prompt in prompts}
+    def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
+        distinct = {prompt.key: prompt.ids for prompt in prompts}
         lengths = np.array([len(prompt) for prompt in distinct.values()])
         width = int(lengths.max())
         ids = np.stack([np.pad(p, (width - len(p), 0), mode="edge") for p in distinct.values()])
         is_token = np.arange(width) >= width - lengths[:, None]
         self._attention_mask = self._runner.tensor(is_token).long()
         logits = self._forward(self._runner.tensor(ids))
-        rows = [list(distinct).index(prompt.tobytes()) for prompt in prompts]
+        rows = [list(distinct).index(prompt.key) for prompt in prompts]
         self._select_rows(rows)
         return logits[self._runner.tensor(np.array(rows))]
 
@@ -73,15 +91,15 @@ class HFCacheDecoder:
         return logits
 
 
-class NoCacheDecoder:
+class NoCacheDecoder(Decoder):
     """Decode without a KV cache, rerunning each whole sequence: slow, but right for any model."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def start(self, prompts: Sequence[Ints]) -> Tensor:
+    def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
         self._sequences, runner = list(prompts), self._runner
-        sequences = [last_token_only(TokenSequence.of(ids, ())) for ids in prompts]
+        sequences = list(map(last_token_only, prompts))
         last_states = {}
         rows, budget = [[seq] for seq in sequences], runner.runtime.token_budget
         for group in split_by_budget(rows, runner.plan.layout, budget):
@@ -90,18 +108,23 @@ class NoCacheDecoder:
         return runner.head(1.0)(torch.cat([last_states[seq] for seq in sequences]))
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
-        pairs = zip(rows, tokens, strict=True)
-        return self.start([np.append(self._sequences[row], token) for row, token in pairs])
+        pairs = zip((self._sequences[row] for row in rows), tokens, strict=True)
+        return self.start([replace(s, ids=np.append(s.ids, token)) for s, token in pairs])
 
 
-class MixtureDecoder:
+class MixtureDecoder(Decoder):
     """Decode from a weighted mean of logits, which is the distributions' geometric mixture."""
 
     def __init__(self, parts: Sequence[tuple[Decoder, float]]) -> None:
         self._decoders, self._weights = zip(*parts, strict=True)
 
-    def start(self, prompts: Sequence[Ints]) -> Tensor:
-        return self._mix([decoder.start(prompts) for decoder in self._decoders])
+    def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
+        parts = enumerate(self._decoders)
+        return self._mix([d.start(prompts, [p and p.states[n] for p in pasts]) for n, d in parts])
+
+    def past(self, row: int) -> Past | None:
+        parts = [decoder.past(row) for decoder in self._decoders]
+        return Past(parts[0].length, parts) if all(parts) else None
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         return self._mix([decoder.extend(rows, tokens) for decoder in self._decoders])

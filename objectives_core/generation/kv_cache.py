@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from objectives_core.contract.tokens import Ints, TokenSequence
+from objectives_core.generation.decoders import Decoder, Past, Pasts
 from objectives_core.generation.sampling import group_by_prompt
 from objectives_core.models.attention import (
     AttentionBackend,
     AttentionInputs,
     MaskRule,
+    attend_segment,
     softcap_attention,
 )
 from objectives_core.models.hardware import matmul_dtype
@@ -33,7 +35,7 @@ from objectives_core.models.scorer import last_token_only
 KVCache = list[tuple[Tensor, Tensor]]
 
 
-class StaticKVCacheDecoder:
+class StaticKVCacheDecoder(Decoder):
     def __init__(self, runner: Runner, max_length: int) -> None:
         self._runner, self._max_length = runner, max_length
         self._cache: KVCache = []
@@ -45,12 +47,24 @@ class StaticKVCacheDecoder:
         """Fetched after a forward, as under FSDP that is what gathers it."""
         return self._runner.head(1.0)
 
-    def start(self, prompts: Sequence[Ints]) -> Tensor:
-        """Prefill each distinct prompt once, and copy its keys and values to its rows' slots."""
+    def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
+        self._slots = np.arange(len(prompts))
+        self._lengths = np.array([len(prompt.ids) for prompt in prompts])
+        known = {slot: past for slot, past in enumerate(pasts) if past is not None}
+        logits = self._resume(prompts, known) if known else {}
+        logits |= self._prefill(prompts, [n for n in range(len(prompts)) if n not in known])
+        return torch.stack([logits[slot] for slot in range(len(prompts))])
+
+    def past(self, row: int) -> Past:
+        slot, length = self._slots[row], int(self._lengths[row])
+        return Past(length, [[x[slot, :, :length].clone() for x in pair] for pair in self._cache])
+
+    def _prefill(self, prompts: Sequence[TokenSequence], slots: list[int]) -> dict[int, Tensor]:
+        """Run each distinct prompt once, and copy its keys and values to its rows' slots."""
         runner, layout = self._runner, self._runner.plan.layout
-        self._slots, self._lengths = np.arange(len(prompts)), np.array([len(p) for p in prompts])
-        slots_by_prompt = group_by_prompt(prompts)
-        distinct = [last_token_only(TokenSequence.of(prompts[s[0]], ())) for s in slots_by_prompt]
+        groups = group_by_prompt(prompts[slot] for slot in slots)
+        slots_by_prompt = [[slots[number] for number in group] for group in groups]
+        distinct = [last_token_only(prompts[same[0]]) for same in slots_by_prompt]
         logits_by_slot: dict[int, Tensor] = {}
         for group in split_by_budget([[s] for s in distinct], layout, runner.runtime.token_budget):
             row = pack([distinct[number] for number in group], layout is Layout.TREE)
@@ -62,9 +76,33 @@ class StaticKVCacheDecoder:
             needed = np.unique(ends)
             states = runner.forward_packed(row.ids, row.positions, prefill, needed, self._patches)
             logits = self._head(states[runner.tensor(ends)])
-            for (slots, _), prompt_logits in zip(copies, logits, strict=True):
-                logits_by_slot |= dict.fromkeys(slots, prompt_logits)
-        return torch.stack([logits_by_slot[slot] for slot in range(len(prompts))])
+            for (same, _), prompt_logits in zip(copies, logits, strict=True):
+                logits_by_slot |= dict.fromkeys(same, prompt_logits)
+        return logits_by_slot
+
+    def _resume(
+        self, prompts: Sequence[TokenSequence], pasts: dict[int, Past]
+    ) -> dict[int, Tensor]:
+        """Put each past in its slot, and run only the tokens after it."""
+        runner, slots, logits_by_slot = self._runner, list(pasts), dict[int, Tensor]()
+        for keys, values in pasts[slots[0]].states:
+            self._cache.append(_allocate(keys[None], values[None], len(prompts), self._max_length))
+        for slot, past in pasts.items():
+            for pair, states in zip(self._cache, past.states, strict=True):
+                pair[0][slot, :, : past.length], pair[1][slot, :, : past.length] = states
+            past.states.clear()  # Or the cache would be held twice.
+        tails = [prompts[slot].ids[pasts[slot].length :] for slot in slots]
+        rows = [[last_token_only(TokenSequence.of(tail, ()))] for tail in tails]
+        for group in split_by_budget(rows, Layout.PACKED, runner.runtime.token_budget):
+            spans = [(slots[n], pasts[slots[n]].length, self._lengths[slots[n]]) for n in group]
+            ids = np.concatenate([tails[number] for number in group])
+            positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
+            ends = np.cumsum([len(tails[number]) for number in group]) - 1
+            append = _Append(self._cache, spans, runner)
+            states = runner.forward_packed(ids, positions, append, ends, self._patches)
+            logits = self._head(states[runner.tensor(ends)])
+            logits_by_slot.update(zip((slots[number] for number in group), logits, strict=True))
+        return logits_by_slot
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         self._slots, self._lengths = self._slots[rows], self._lengths[rows]
@@ -86,6 +124,11 @@ class StaticKVCacheDecoder:
             for tensor in (tensor for pair in self._cache for tensor in pair):
                 tensor[free, :, :length] = tensor[slot, :, :length]
             self._slots[row] = free
+
+
+def _allocate(keys: Tensor, values: Tensor, slots: int, length: int) -> tuple[Tensor, Tensor]:
+    first, second = (x.new_zeros(slots, x.shape[1], length, x.shape[3]) for x in (keys, values))
+    return first, second
 
 
 def _copy_index(copies: list[tuple[list[int], Ints]]) -> Ints:
@@ -112,14 +155,32 @@ class _Prefill(AttentionBackend):
         # RoPE returns float32 keys, which autocast would cast again for every token.
         new = [x.to(matmul_dtype(x)) for x in (inputs.key, inputs.value)]
         if self.calls == len(self.cache):
-            keys, values = (
-                x.new_zeros(self.num_slots, x.shape[1], self.max_length, x.shape[3]) for x in new
-            )
-            self.cache.append((keys, values))
+            self.cache.append(_allocate(new[0], new[1], self.num_slots, self.max_length))
         slots, positions, sources = self.index
         for cached, states in zip(self.cache[self.calls], new, strict=True):
             cached[slots, :, positions] = states[0].transpose(0, 1)[sources]
         return self.attention.attend(inputs)
+
+
+class _Append(AttentionBackend):
+    """Attends for a packed row that holds several new tokens for each of some slots."""
+
+    def __init__(self, cache: KVCache, spans: list[tuple[int, int, int]], runner: Runner) -> None:
+        """A span is a slot, and the first position and the end of its new tokens."""
+        self._cache, self._spans = cache, spans
+        places = [np.broadcast_arrays(slot, np.arange(start, end)) for slot, start, end in spans]
+        self._slots, self._positions = runner.tensor(np.concatenate(places, axis=1))
+
+    def attend(self, inputs: AttentionInputs) -> Tensor:
+        keys, values = self._cache[self.calls]
+        for cached, new in ((keys, inputs.key), (values, inputs.value)):
+            cached[self._slots, :, self._positions] = new[0].transpose(0, 1).to(cached.dtype)
+        queries = inputs.query.to(keys.dtype).split([e - s for _, s, e in self._spans], dim=2)
+        outputs = [
+            attend_segment(query, keys[None, n, :, :end], values[None, n, :, :end], None, inputs)
+            for query, (n, _, end) in zip(queries, self._spans, strict=True)
+        ]
+        return torch.cat(outputs, dim=2).transpose(1, 2).contiguous()
 
 
 class _DecodeStep(AttentionBackend):

@@ -1,63 +1,51 @@
-"""The built-in sampler: splits prompts over ranks and batches, and picks each model's decoder.
-
-`training/build.py` gives it to every model. Another sampler implements the same `sample`, which
-is the `Sampler` protocol in `models/language_model.py`.
-"""
+"""The built-in sampler: batches requests by KV cache size, and picks each model's decoder."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from objectives_core.contract.randomness import new_stream
-from objectives_core.contract.tokens import Ints, Tokens, sequences_of
-from objectives_core.errors import UsageError
+from objectives_core.contract.sampler import Sample, Sampler, SampleRequest
+from objectives_core.contract.tokens import TokenSequence
 from objectives_core.generation import decoders, sampling
 from objectives_core.generation.kv_cache import StaticKVCacheDecoder
 from objectives_core.models.language_model import LanguageModel, ModelView
 from objectives_core.models.memory import kv_cache_tokens, sampling_bytes
-from objectives_core.models.packing import PACKED_LAYOUTS, balance_load
+from objectives_core.models.packing import PACKED_LAYOUTS
 from objectives_core.models.runner import Runner
 from objectives_core.models.storage import cast_once
 from objectives_core.models.verify.self_check import probe_ids, run_probe, values_differ
 
 DecoderFactory = Callable[[Runner, int], decoders.Decoder]
 """Takes a model and the length that its sequences can reach."""
-Mixture = Sequence[tuple[ModelView, float]]
 
 
-class NativeSampler:
-    def __init__(self, warn: Callable[[str], None], max_lengths: Mapping[str, int]) -> None:
-        """`max_lengths` bounds prompt plus completion, by role."""
-        self._warn, self._max_lengths, self._has_warned_of_room = warn, max_lengths, False
+class NativeSampler(Sampler):
+    """The requests of one call have the same models and options, as `RolloutRunner` makes them."""
+
+    def __init__(self, warn_once: Callable[[str, str], None] = lambda *_: None) -> None:
+        self._warn_once = warn_once
         self._decoders: dict[str, DecoderFactory | None] = {}  # By role.
+        self._pasts = WeakKeyDictionary[object, decoders.Past]()  # By episode.
 
-    def sample(
-        self, mixture: Mixture, prompts: Tokens, max_new_tokens: int, temperature: float
-    ) -> Tokens:
-        view, dist = mixture[0][0], mixture[0][0].context.dist
-        model, max_length = view.model, self._max_lengths[view.model.role]
-        requests = [
-            _request(model, s.ids, max_new_tokens, max_length) for s in sequences_of(prompts)
-        ]
-        room = min((request.max_new_tokens for request in requests), default=max_new_tokens)
-        if room < max_new_tokens and not self._has_warned_of_room:
-            self._has_warned_of_room = True
-            self._warn(
-                f"max_new_tokens is {max_new_tokens}, but a prompt leaves room for only {room}: "
-                f"--max-length, or else the model's own limit, is {max_length}. This is said once."
-            )
-        generate = partial(self._generate, mixture, requests, temperature)
-        if view.context.is_collective:
-            rows = _split_across_ranks(requests, dist.world_size)[dist.rank]
-            parts = dist.run_and_gather(partial(generate, rows))
-        else:
-            parts = [generate(range(len(requests)))]
-        completions = {row: ids for part in parts for row, ids in part.items()}
-        return prompts.followed_by([completions[row] for row in range(len(prompts))])
+    def generate(self, requests: Sequence[SampleRequest]) -> list[Sample]:
+        samples: dict[int, Sample] = {}
+        for group in self.batches(requests):
+            samples.update(zip(group, self._generate([requests[n] for n in group]), strict=True))
+        return [samples[number] for number in range(len(requests))]
+
+    def batches(self, requests: Sequence[SampleRequest]) -> list[list[int]]:
+        """Group the requests' numbers so that each group's KV cache fits in memory."""
+        if not requests:
+            return []
+        view = _mixture(requests[0])[0][0]
+        rows = [sampling.Request(_prompt(r), r.max_new_tokens, r.seed) for r in requests]
+        return sampling.batch_requests(rows, _budget(view), view.model.vocabulary.sampling_limit)
 
     def kv_cache_decoder(self, model: LanguageModel) -> DecoderFactory | None:
         """Return the fastest decoder with a KV cache that is exact for this model, if any is."""
@@ -69,7 +57,8 @@ class NativeSampler:
         for factory in candidates:
             if (problem := run_probe(model.runner, partial(_probe_decoder, factory))) is None:
                 return self._decoders.setdefault(model.role, factory)
-        self._warn(f"The {model.role} samples slowly, with no cache, as {problem}.")
+        message = f"The {model.role} samples slowly, with no cache, as {problem}."
+        self._warn_once(message, message)
         return self._decoders.setdefault(model.role, None)
 
     def decoder(self, view: ModelView, max_length: int) -> decoders.Decoder:
@@ -77,50 +66,52 @@ class NativeSampler:
         factory = self.kv_cache_decoder(view.model) if can_batch else None
         return factory(view.runner, max_length) if factory else decoders.NoCacheDecoder(view.runner)
 
-    def _generate(
-        self,
-        mixture: Mixture,
-        requests: Sequence[sampling.Request],
-        temperature: float,
-        rows: Sequence[int],
-    ) -> dict[int, list[int]]:
-        """Generate a completion for each of `rows`, in batches whose KV cache fits in memory."""
-        view, vocabulary = mixture[0][0], mixture[0][0].model.vocabulary
-        options = sampling.SamplingOptions(temperature, vocabulary.stop_ids, vocabulary.size)
-        budget = kv_cache_tokens(view.runner, view.context.token_budget)
-        local = [requests[row] for row in rows]
-        completions: dict[int, list[int]] = {}
-        for group in sampling.batch_requests(local, budget, self._max_lengths[view.model.role]):
-            batch = [local[number] for number in group]
-            max_length = sampling.max_padded_length(batch)
-            parts = [(self.decoder(v, max_length), weight) for v, weight in mixture if weight]
-            decoder = parts[0][0] if len(parts) == 1 else decoders.MixtureDecoder(parts)
-            with torch.no_grad(), ExitStack() as casts:
-                for runner in (v.runner for v, weight in mixture if weight):
-                    room = sampling_bytes(runner, view.context.token_budget) // 2 // len(parts)
-                    casts.enter_context(cast_once(runner.module, runner.runtime.dtype, room))
-                generated = sampling.sample(decoder, batch, options)
-            completions.update(zip((rows[number] for number in group), generated, strict=True))
-        return completions
+    def _generate(self, requests: list[SampleRequest]) -> list[Sample]:
+        mixture = [(view, weight) for view, weight in _mixture(requests[0]) if weight]
+        view, batch = mixture[0][0], list(map(self._request, requests))
+        options = sampling.SamplingOptions.of(requests[0], view.model.vocabulary)
+        max_length = sampling.max_padded_length(batch)
+        parts = [(self.decoder(v, max_length), weight) for v, weight in mixture]
+        decoder = parts[0][0] if len(parts) == 1 else decoders.MixtureDecoder(parts)
+        with torch.no_grad(), ExitStack() as casts:
+            for runner in (v.runner for v, _ in mixture):
+                room = sampling_bytes(runner, view.context.token_budget) // 2 // len(parts)
+                casts.enter_context(cast_once(runner.module, runner.runtime.dtype, room))
+            completions = sampling.sample(decoder, batch, options)
+        return [
+            Sample(ids, None, "stop" if options.stops(ids) else "length") for ids in completions
+        ]
+
+    def _request(self, request: SampleRequest) -> sampling.Request:
+        """An episode's turn starts from the keys and values that its last turn left."""
+        past = keep = None
+        if request.episode is not None:
+            past, keep = self._pasts.pop(request.episode, None), partial(self._keep, request)
+        return sampling.Request(_prompt(request), request.max_new_tokens, request.seed, past, keep)
+
+    def _keep(self, request: SampleRequest, past: decoders.Past | None) -> None:
+        view = _mixture(request)[0][0]
+        if past is None:
+            reason = f"the {view.model.role} does not sample on a packed layout"
+        elif past.length + sum(other.length for other in self._pasts.values()) > _budget(view):
+            reason = "the KV caches of those that wait would outgrow --token-budget"
+        else:
+            self._pasts[request.episode] = past
+            return
+        self._warn_once(reason, f"Episodes read their earlier turns again, as {reason}.")
 
 
-def _request(
-    model: LanguageModel, prompt: Ints, max_new_tokens: int, max_length: int
-) -> sampling.Request:
-    if not 0 < len(prompt) < max_length:
-        raise UsageError(
-            f"A prompt to sample from has {len(prompt)} tokens; it needs at least 1, and "
-            f"fewer than --max-length {max_length}."
-        )
-    generator = new_stream(model.role.encode() + prompt.tobytes(), model.runner.device)
-    return sampling.Request(prompt, min(max_new_tokens, max_length - len(prompt)), generator)
+def _mixture(request: SampleRequest) -> Sequence[tuple[ModelView, float]]:
+    models: Any = request.models
+    return models  # type: ignore[no-any-return]
 
 
-def _split_across_ranks(requests: Sequence[sampling.Request], world_size: int) -> list[list[int]]:
-    """Requests with the same prompt go to one rank, which prefills it once."""
-    groups = sampling.group_by_prompt(request.prompt for request in requests)
-    bins = balance_load([len(group) * requests[group[0]].tokens for group in groups], world_size)
-    return [sorted(row for number in numbers for row in groups[number]) for numbers in bins]
+def _prompt(request: SampleRequest) -> TokenSequence:
+    return TokenSequence(np.array(request.prompt), np.empty(0, np.int64), images=request.images)
+
+
+def _budget(view: ModelView) -> int:
+    return kv_cache_tokens(view.runner, view.context.token_budget)
 
 
 def _probe_decoder(factory: DecoderFactory, runner: Runner) -> str | None:
@@ -130,7 +121,7 @@ def _probe_decoder(factory: DecoderFactory, runner: Runner) -> str | None:
 
     def logprobs(decoder: decoders.Decoder) -> torch.Tensor:
         steps = [
-            decoder.start(prompts),
+            decoder.start([TokenSequence.of(prompt, ()) for prompt in prompts]),
             decoder.extend([0, 1, 2], [first, second, second]),
             decoder.extend([1, 2], [first, first]),
             decoder.extend([1], [second]),

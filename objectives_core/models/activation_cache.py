@@ -63,5 +63,5 @@ def _merge_same_inputs(sequences: Sequence[TokenSequence]) -> list[TokenSequence
         earlier = merged.setdefault(sequence.key, sequence)
         if earlier is not sequence and sequence.custom_mask is None:
             scored = np.union1d(earlier.scored, sequence.scored)
-            merged[sequence.key] = TokenSequence(sequence.ids, scored)
+            merged[sequence.key] = TokenSequence(sequence.ids, scored, images=sequence.images)
     return list(merged.values())

@@ -143,7 +143,7 @@ class SegmentAttention(AttentionBackend):
             self.custom_masks,
             strict=True,
         )
-        outputs = (_attend_segment(*segment, inputs) for segment in segments)
+        outputs = (attend_segment(*segment, inputs) for segment in segments)
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
     def _split_by_path(self, states: Tensor) -> tuple[Tensor, ...]:
@@ -152,7 +152,7 @@ class SegmentAttention(AttentionBackend):
         return along_paths.split_with_sizes(self.key_lengths, dim=2)
 
 
-def _attend_segment(
+def attend_segment(
     query: Tensor, key: Tensor, value: Tensor, custom_mask: Tensor | None, inputs: AttentionInputs
 ) -> Tensor:
     query_length, key_length, softcap = query.shape[2], key.shape[2], inputs.softcap

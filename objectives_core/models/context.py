@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from objectives_core.contract.tokens import TokenSequence
 from objectives_core.distributed.context import DistContext
 from objectives_core.models.deferred import DeferredCall
 from objectives_core.models.logprob_cache import BatchCache, RunLogprobCache
@@ -26,6 +27,8 @@ class StepContext:
     """The hook that is running, if any."""
     num_updates: int = 0
     """Optimizer steps that will be taken on this batch: 0 in evaluation."""
+    step: int = 0
+    """Optimizer steps so far, which is the version of the policy's weights."""
     services: Mapping[str, Any] = field(default_factory=dict)
     """What hooks can ask for besides models: `state`, `rewards`, `parameters` and the rest."""
     logged: dict[str, float] = field(default_factory=dict)
@@ -38,6 +41,12 @@ class StepContext:
     """The dataset's `weight` column, by row index."""
     encode_prompts: Callable[[Any, Sequence[int]], list[list[int]]] | None = None
     """Tokenises the prompts at some row indices with another tokenizer."""
+    raw_rows: Callable[[Sequence[int]], list[tuple[Any, dict[str, Any]]]] | None = None
+    """Gives the untokenised prompt and the columns at some row indices."""
+    prompts: Sequence[TokenSequence] = ()
+    """The batch's prompts, before `prepare`."""
+    episode_counts: list[dict[str, int]] = field(default_factory=list)
+    """Turns, tool calls and the like, of each episode that `prepare` has played."""
     dataset_keys: frozenset[bytes] = frozenset()
     """Cache keys of the batch's sequences before `prepare`. Only these are worth caching."""
     run_cache: RunLogprobCache | None = None

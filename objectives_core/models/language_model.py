@@ -32,27 +32,21 @@ from objectives_core.models.map_logits import Argument, map_chunks
 from objectives_core.models.module_watch import ModuleWatch
 from objectives_core.models.packing import split_across_ranks
 from objectives_core.models.runner import HiddenStates, Runner
+from objectives_core.models.sample_options import SampleOptions
 from objectives_core.models.scorer import ScoreRunner
 from objectives_core.models.tokenizer import Vocabulary
 from objectives_core.models.validation import RequestValidator
 
 
-class Sampler(Protocol):
-    """Generates completions for `Model.sample`. `generation/sampler.py` implements it."""
+class Rollouts(Protocol):
+    """Answers `Model.sample`. `generation/rollouts.py` implements it."""
 
     def sample(
-        self,
-        mixture: Sequence[tuple["ModelView", float]],
-        prompts: Tokens,
-        max_new_tokens: int,
-        temperature: float,
+        self, mixture: Sequence[tuple["ModelView", float]], prompts: Tokens, options: SampleOptions
     ) -> Tokens:
-        """Return `prompts.followed_by(completions)`, drawn with the models' current weights.
+        """`mixture` has each model with its weight; the first is the one that was asked.
 
-        `mixture` has each model with its weight; the first is the one that was asked. A row draws
-        from its own `new_stream`, or greedily at temperature 0. It keeps its stop token, and stays
-        within the vocabulary's `size` and the length limit. If `context.is_collective`, every rank
-        makes this call with the same prompts, and must get the same result.
+        If `context.is_collective`, every rank makes this call, and must get the same result.
         """
         ...
 
@@ -65,7 +59,7 @@ class LanguageModel:
     runner: Runner
     vocabulary: Vocabulary
     validator: RequestValidator
-    sampler: Sampler
+    rollouts: Rollouts
     watch: ModuleWatch
     logprob_cache: LogprobCache | None = None
     closed_views: WeakSet["ModelView"] = dataclasses.field(default_factory=WeakSet)
@@ -236,6 +230,10 @@ class ModelView(Model):
         max_new_tokens: int,
         temperature: float = 1.0,
         mixed_with: Mapping[Model, float] | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        stop: str | Sequence[str] | None = None,
     ) -> Tokens:
         others = dict(mixed_with or {})
         mixture = []
@@ -245,12 +243,12 @@ class ModelView(Model):
             view.model.validator.check_fields("sample", (prompts,))
             view._notice_changes()
             mixture.append((view, weight))
-        if max_new_tokens < 1 or not 0 <= temperature < math.inf:
-            raise UsageError("sample needs max_new_tokens from 1 and a temperature from 0.")
+        strings = None if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
+        options = SampleOptions(max_new_tokens, temperature, top_p, top_k, min_p, strings)
         if not all(math.isfinite(weight) for _, weight in mixture):
             raise UsageError("The shares in mixed_with must be finite.")
         prompts.followed_by([[]] * len(prompts))  # Refuses completion lists and patterns.
-        return self.model.sampler.sample(mixture, prompts, max_new_tokens, temperature)
+        return self.model.rollouts.sample(mixture, prompts, options)
 
     def prompts(self, index: Tensor, /) -> Tokens:
         if self.context.encode_prompts is None:

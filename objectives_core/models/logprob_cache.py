@@ -44,7 +44,7 @@ def sequence_key(sequences: Iterable[TokenSequence], namespace: str = "") -> byt
     digest = hashlib.blake2b(namespace.encode(), digest_size=_KEY_BYTES)
     for sequence in sequences:
         digest.update(b"%d %d " % (len(sequence.ids), len(sequence.scored)))
-        digest.update(sequence.ids.tobytes() + sequence.scored.tobytes())
+        digest.update(sequence.content.tobytes() + sequence.scored.tobytes())
     return digest.digest()
 
 

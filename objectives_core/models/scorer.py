@@ -27,7 +27,7 @@ def token_head(module: Any) -> nn.Module | None:
 
 def last_token_only(sequence: TokenSequence) -> TokenSequence:
     """Return a copy whose only output is at its last token. It has no target."""
-    return TokenSequence(sequence.ids, np.array([len(sequence.ids)]))
+    return TokenSequence(sequence.ids, np.array([len(sequence.ids)]), images=sequence.images)
 
 
 class ScoreRunner(Runner):
@@ -41,7 +41,7 @@ class ScoreRunner(Runner):
 
     def token_scores(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return each sequence's scores at its scored tokens, float32 `[scored tokens]`."""
-        shifted = [TokenSequence(sequence.ids, sequence.scored + 1) for sequence in sequences]
+        shifted = [TokenSequence(s.ids, s.scored + 1, images=s.images) for s in sequences]
         hidden = self.forward_backbone(shifted)
         states = (hidden[s].states[self.tensor(hidden[s].path[s.logit_positions])] for s in shifted)
         return [self.module.score(x.float())[:, 0] for x in states]

@@ -146,3 +146,5 @@ class Vocabulary:
     stop_ids: frozenset[int]
     size: int
     """The smallest vocabulary size among those models."""
+    sampling_limit: int
+    """The most tokens of a prompt and its sampled completion."""

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points, version
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pluggy
 from packaging.requirements import Requirement
@@ -19,9 +19,10 @@ from objectives_core.registry import files
 
 logger = logging.getLogger(__name__)
 _CORE = "objectives-core"
-# A metric comes from a file only.
-Kind = Literal["objective", "reward", "callback", "backend", "dialect", "metric"]
-KINDS: tuple[Kind, ...] = ("objective", "reward", "callback", "backend", "dialect")
+Kind = Literal[
+    "objective", "reward", "callback", "environment", "sampler", "backend", "dialect", "metric"
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)[:-1]  # A metric comes from a file only.
 _file_entries: list["Entry"] = []
 
 
@@ -37,8 +38,14 @@ class Entry:
     file: str | None = None  # With `sha256`, in place of a distribution.
     sha256: str | None = None
 
+    @property
+    def origin(self) -> str:
+        return f"file {self.sha256[:12]}" if self.sha256 else f"{self.distribution} {self.version}"
+
     @classmethod
     def checked(cls, kind: Kind, value: Any, **source: str) -> "Entry":
+        if kind in files.FACTORIES and isinstance(value, type):
+            return cls(kind, str(vars(value).get("name", value.__name__)), value, **source)
         if kind not in files.BASE_CLASSES:
             return cls(kind, function_name(value, kind), value, **source)
         check = check_objective if kind == "objective" else check_callback
@@ -127,6 +134,15 @@ def find(name: str, kind: Kind = "objective") -> Entry:
         return Entry(kind, value.__name__, value, **source)
     _file_entries.append(Entry.checked(kind, value, **source))
     return _file_entries[-1]
+
+
+def find_with_text(spec: str, kind: Kind) -> tuple[Entry, str | None]:
+    """Look up `name[:text]` or `file.py[:member[:text]]`. The text is for the entry to read."""
+    head, colon, text = files.partition_at_colon(spec)
+    if files.FILE.fullmatch(head) and colon:
+        member, colon, text = text.partition(":")
+        head = f"{head}:{member}"
+    return find(head, kind), text if colon else None
 
 
 def find_installed(name: str, kind: Kind = "objective") -> Entry:

@@ -18,7 +18,9 @@ from objectives_core.errors import UsageError, describe_error, suggest
 FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<member>[\w.-]+))?")
 DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+(?<!\.py)")  # package.module.member
 DRIVE = r"(?:\\\\[?.]\\)?[A-Za-z]:(?=[\\/])"  # How an absolute path starts on Windows.
-BASE_CLASSES = {"objective": Objective, "callback": Callback}  # The other kinds are functions.
+BASE_CLASSES = {"objective": Objective, "callback": Callback}
+# These are classes, or functions that make an instance. The other kinds are functions.
+FACTORIES = {"environment": "reset", "sampler": "generate"}  # With the method that marks one.
 _folders: list[str] = []
 
 
@@ -121,8 +123,11 @@ def _candidates(kind: str, module: ModuleType, local_only: bool) -> dict[str, An
         for key, value in vars(module).items()
         if not local_only or (getattr(value, "__module__", "") == module.__name__ and key[0] != "_")
     }
+    if kind in FACTORIES and local_only:
+        classes = {k: v for k, v in members.items() if inspect.isclass(v)}
+        return {k: v for k, v in classes.items() if hasattr(v, FACTORIES[kind])}
     if kind not in BASE_CLASSES:
-        classes_too = kind == "reward" and not local_only  # A class can be a reward's factory.
+        classes_too = kind in ("reward", *FACTORIES) and not local_only  # As factories.
         functions = {k: v for k, v in members.items() if callable(v)}
         return {k: v for k, v in functions.items() if classes_too or not inspect.isclass(v)}
     base = BASE_CLASSES[kind]

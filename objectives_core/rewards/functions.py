@@ -1,20 +1,23 @@
 """Call reward functions with TRL's keyword arguments, and check what they return."""
 
-import asyncio
 import inspect
 import json
-import os
-import threading
 from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from objectives_core.errors import RewardError, describe_error, name_rows
 from objectives_core.rewards.spec import Reward
+from objectives_core.threads import is_async, on_event_loop
+
+ENVIRONMENTS = "environments"
+_COPIES: dict[str, Any] = {
+    "completion_ids": lambda arrays: [ids.tolist() for ids in arrays],
+    ENVIRONMENTS: list,
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,11 @@ class Inputs:
     trainer_state: TrainerState
 
     def of_row(self, row: int) -> "Inputs":
+        return self.select([number for number, other in enumerate(self.rows) if other == row])
+
+    def select(self, numbers: Sequence[int]) -> "Inputs":
         def pick(values: list[Any]) -> list[Any]:
-            return [value for value, other in zip(values, self.rows, strict=True) if other == row]
+            return [values[number] for number in numbers]
 
         lists = {name: pick(values) for name, values in self.lists.items()}
         return replace(self, rows=pick(self.rows), lists=lists, unparsed=pick(self.unparsed))
@@ -71,7 +77,7 @@ def call_functions(rewards: Sequence[Reward], inputs: Inputs) -> dict[str, Outpu
     outputs = {reward.label: Output() for reward in rewards}
     running: dict[Future[Any], Reward] = {}
     with ExitStack() as unfinished:
-        for reward in sorted(rewards, key=lambda reward: _is_async(reward.source)):
+        for reward in sorted(rewards, key=lambda reward: is_async(reward.source)):
             with _naming_rows(reward, inputs):
                 running[future := _start(reward, inputs, outputs[reward.label])] = reward
             unfinished.callback(future.cancel)
@@ -85,7 +91,7 @@ def _start(reward: Reward, inputs: Inputs, output: Output) -> Future[list[float 
     function: Any = reward.source
     returned = function(**_arguments(reward, inputs, output))
     if inspect.isawaitable(returned):
-        return asyncio.run_coroutine_threadsafe(_await(returned), _event_loop(os.getpid()))
+        return on_event_loop(_await(returned))
     future = Future[list[float | None]]()
     future.set_result(_as_floats(returned))
     return future
@@ -97,7 +103,7 @@ def _arguments(reward: Reward, inputs: Inputs, output: Output) -> dict[str, Any]
     if getattr(reward.source, "reads_whole_text", False):
         lists["completions"] = inputs.unparsed
     arguments = {
-        name: [ids.tolist() for ids in values] if name == "completion_ids" else deepcopy(values)
+        name: _COPIES.get(name, deepcopy)(values)
         for name, values in lists.items()
         if reward.takes(name)
     }
@@ -117,23 +123,8 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
-
-
 async def _await(returned: Awaitable[Any]) -> list[float | None]:
-    try:
-        return _as_floats(await returned)
-    except SystemExit as error:  # It would end the loop's thread, and the run would wait forever.
-        raise RuntimeError("it called sys.exit") from error
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """Share one loop, as async clients bind to it. A thread runs it, as notebooks have theirs."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+    return _as_floats(await returned)
 
 
 @contextmanager

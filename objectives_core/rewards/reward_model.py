@@ -12,7 +12,7 @@ from objectives_core.checkpoint.record import find_record
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.contract.tokens import TokenSequence, common_prefix_length
 from objectives_core.data.encoder import Encoder
-from objectives_core.data.messages import Conversation, as_plain_text
+from objectives_core.data.messages import Conversation, as_plain_text, join_turns
 from objectives_core.distributed.context import DistContext
 from objectives_core.errors import RewardError, UsageError, name_rows, one_line, suggest
 from objectives_core.hf_utils import unwrap_peft
@@ -24,6 +24,7 @@ from objectives_core.models.tokenizer import require_tokenizer
 from objectives_core.models.verify.self_check import probe_ids, true_float32, values_differ
 
 Warn = Callable[[str, str], None]
+Text = str | Conversation
 _FLAG = "--reward"
 # A tokenizer with no limit gives a huge number.
 _NO_LIMIT = 10**9
@@ -100,7 +101,7 @@ class RewardModel:
                 break
 
     def score(
-        self, prompts: Sequence[str | Conversation], replies: Sequence[str], rows: Sequence[int]
+        self, prompts: Sequence[Text], replies: Sequence[Text], rows: Sequence[int]
     ) -> tuple[list[float], list[bool]]:
         """Return each reply's reward, and whether its text was truncated."""
         encoded = [self._encode(*args) for args in zip(prompts, replies, rows, strict=True)]
@@ -164,7 +165,7 @@ class RewardModel:
             return int(column)
         raise UsageError(f"{where} has no label '{label}'. {suggest(label, names)}")
 
-    def _encode(self, prompt: str | Conversation, reply: str, row: int) -> tuple[list[int], bool]:
+    def _encode(self, prompt: Text, reply: Text, row: int) -> tuple[list[int], bool]:
         """Tokenise, and truncate the prompt's start first and only then the reply's end."""
         try:
             ids = self._ids(prompt, reply) or [self._encoder.start_token()]
@@ -191,16 +192,18 @@ class RewardModel:
         )
         return ids[:opening] + ids[opening + prompt_cut : end - reply_cut] + ids[end:], True
 
-    def _ids(self, prompt: str | Conversation, reply: str) -> list[int]:
+    def _ids(self, prompt: Text, reply: Text) -> list[int]:
+        turns = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
         if not isinstance(prompt, str):
             if self._tokenizer.chat_template:
-                return self._encoder.whole([*prompt, {"role": "assistant", "content": reply}])
+                return self._encoder.whole(join_turns(prompt, turns))
             self._warn_once(
                 f"{self.name} has no template",
                 f"The reward {self.name} has no chat template, so it reads the messages' texts "
                 "with blank lines between them.",
             )
             prompt = as_plain_text(prompt)
+        reply = reply if isinstance(reply, str) else as_plain_text(reply).removesuffix("\n\n")
         if self._wants_eos:
             return list(map(int, self._encoder.text(prompt, reply).sequence.ids))
         return list(self._tokenizer.encode(prompt + reply, verbose=False))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,21 @@ from torch import Tensor
 
 from objectives_core.contract.model import Model
 from objectives_core.contract.rewards import Rewards
+from objectives_core.contract.rollout import Episode
 from objectives_core.contract.tokens import Tokens, sequences_of
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.distributed.context import DistContext
 from objectives_core.errors import RewardError, UsageError, name_rows
 from objectives_core.models.tokenizer import decode_reply
-from objectives_core.rewards.functions import Inputs, Output, TrainerState, call_functions
+from objectives_core.rewards.functions import (
+    ENVIRONMENTS,
+    Inputs,
+    Output,
+    TrainerState,
+    call_functions,
+)
 from objectives_core.rewards.reward_model import RewardModel
-from objectives_core.rewards.spec import RUN_ARGUMENTS, Reward
+from objectives_core.rewards.spec import RUN_ARGUMENTS, Reward, from_environment
 
 # The loop's own keys in metrics.jsonl.
 _COUNTERS = ("step", "epoch", "pass", "learning_rate", "grad_norm", "seconds")
@@ -72,16 +80,21 @@ class RewardRunner(Rewards):
         }
 
     def __call__(self, completions: Tokens, index: Tensor) -> Tensor:
+        return _weighted_sum(*self.separately(completions, index))
+
+    def separately(self, completions: Tokens, index: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(completions, Tokens) or completions.lengths.shape != index.shape:
             raise UsageError(
                 "`rewards` takes a field of one completion per row, and their `index`."
             )
         rows = index.tolist()
         inputs, texts = self._decode(completions, rows)
-        outputs = self._score(inputs, texts)
+        episodes = [s.rollout.episode if s.rollout else None for s in sequences_of(completions)]
+        outputs = self._score(inputs, texts, episodes)
         by_label = {label: _checked(label, output, rows) for label, output in outputs.items()}
-        stacked = torch.stack([r.weight * torch.tensor(by_label[r.label]) for r in self._rewards])
-        total = stacked.nansum(0).masked_fill(stacked.isnan().all(0), math.nan)
+        values = torch.tensor([by_label[reward.label] for reward in self._rewards]).T
+        weights = torch.tensor([reward.weight for reward in self._rewards])
+        total = _weighted_sum(values, weights)
         if total.isnan().all():
             self._warn_once(
                 "no reward",
@@ -92,28 +105,74 @@ class RewardRunner(Rewards):
         table = {"row": [row + 1 for row in rows], "prompt": inputs.lists["prompts"]}
         table |= {"completion": texts, "truncated": self._policy.truncated(completions).tolist()}
         table |= {"reward": total.tolist()} | {f"reward/{k}": v for k, v in by_label.items()}
+        if any(episodes):
+            table["messages"] = [episode and episode.messages for episode in episodes]
         for label, output in outputs.items():
             self._history[f"reward/{label}"] += [x for x in by_label[label] if not math.isnan(x)]
-            for name, values in output.metrics.items():
-                self._logged[name] += values
+            for name, logged in output.metrics.items():
+                self._logged[name] += logged
             for name, cells in output.extras.items():
                 table[f"{label}/{name}" if name in (*table, "step") else name] = cells
         self.completions += [{k: v[n] for k, v in table.items()} for n in range(len(rows))]
-        return total.to(index.device)
+        return values.to(index.device), weights.to(index.device)
 
-    def _score(self, inputs: Inputs, texts: list[str]) -> dict[str, Output]:
-        outputs, functions = {}, []
+    def _score(
+        self, inputs: Inputs, texts: list[str], episodes: list[Episode | None]
+    ) -> dict[str, Output]:
+        outputs, functions, is_alone = {}, [], self._dist.world_size == 1
+        instances = [episode and episode.environment for episode in episodes]
         for reward in self._rewards:
             if isinstance(reward.source, RewardModel):
-                values, cut = reward.source.score(inputs.lists["prompts"], texts, inputs.rows)
+                pairs = zip(episodes, texts, strict=True)
+                replies = [episode.messages if episode else text for episode, text in pairs]
+                values, cut = reward.source.score(inputs.lists["prompts"], replies, inputs.rows)
                 outputs[reward.label] = Output(values)
                 self._history[f"cut/{reward.label}"] += cut
+            elif reward.source is from_environment:
+                outputs[reward.label] = self._of_environment(reward, episodes)
+            elif ENVIRONMENTS in (p.name for p in reward.parameters) and any(episodes):
+                outputs[reward.label] = self._beside_environments(reward, inputs, instances)
             else:
                 functions.append(reward)
+        if is_alone and any(instance is not None for instance in instances):
+            inputs = replace(inputs, lists=inputs.lists | {ENVIRONMENTS: instances})
         if functions:  # On one rank, so that all agree even if a function is random.
             call = partial(call_functions, functions, inputs)
             outputs |= self._dist.on_main(partial(self._interruptible, call))
         return {reward.label: outputs[reward.label] for reward in self._rewards}
+
+    def _of_environment(self, reward: Reward, episodes: list[Episode | None]) -> Output:
+        if not all(episodes):
+            self._warn_once(
+                "not an episode",
+                f"`rewards` got a completion that is not an episode as `sample` gave it, so "
+                f"{reward.label} has no reward for it. This is said once.",
+            )
+        return Output([episode.reward if episode else None for episode in episodes])
+
+    def _beside_environments(self, reward: Reward, inputs: Inputs, instances: list[Any]) -> Output:
+        """Call a function on each rank, for the episodes whose environments are there."""
+        own = [number for number, instance in enumerate(instances) if instance is not None]
+        local = replace(inputs, lists=inputs.lists | {ENVIRONMENTS: instances}).select(own)
+
+        def call() -> tuple[list[int], Output]:
+            outputs = self._interruptible(partial(call_functions, [reward], local)) if own else {}
+            output = outputs.get(reward.label, Output())
+            _checked(reward.label, output, local.rows)
+            return own, output
+
+        values: list[Any] = [None] * len(instances)
+        merged = Output(values)
+        for numbers, output in self._dist.run_and_gather(call):
+            columns = [(values, output.values)]
+            for name, cells in output.extras.items():
+                columns.append((merged.extras.setdefault(name, [None] * len(values)), cells))
+            for whole, part in columns:
+                for number, value in zip(numbers, part, strict=True):
+                    whole[number] = value
+            for name, logged in output.metrics.items():
+                merged.metrics.setdefault(name, []).extend(logged)
+        return merged
 
     def _decode(self, completions: Tokens, rows: list[int]) -> tuple[Inputs, list[str]]:
         """Return the reward functions' inputs, and each completion as plain text."""
@@ -126,6 +185,13 @@ class RewardRunner(Rewards):
         lists |= {"prompts": [], "completions": [], "completion_ids": []}
         texts, unparsed, added = [], list[Any](), tokenizer.added_tokens_decoder
         for (prompt, _), sequence in zip(raw_rows, sequences_of(completions), strict=True):
+            lists["completion_ids"].append(sequence.targets)
+            if episode := sequence.rollout and sequence.rollout.episode:
+                texts.append("\n".join(episode.texts))
+                unparsed.append(_unparsed(episode))
+                lists["prompts"].append(episode.prompt)
+                lists["completions"].append(episode.messages)
+                continue
             start = sequence.scored[0] if len(sequence.scored) else len(sequence.ids)
             context, reply = sequence.ids[:start].tolist(), sequence.targets.tolist()
             if reply and reply[-1] in self._policy.stop_ids and reply[-1] in added:
@@ -138,7 +204,6 @@ class RewardRunner(Rewards):
             parsed = self._parse(context, reply) if is_chat else None
             lists["prompts"].append(prompt)
             lists["completions"].append(parsed or unparsed[-1])
-            lists["completion_ids"].append(sequence.targets)
         return Inputs(rows, lists, unparsed, self._trainer_state), texts
 
     def _parse(self, context: list[int], reply: list[int]) -> list[dict[str, Any]] | None:
@@ -154,6 +219,15 @@ class RewardRunner(Rewards):
                 if message := tokenizer.parse_response(reply, prefix=context):
                     return [message | {"content": message.get("content") or ""}]
         return None
+
+
+def _unparsed(episode: Episode) -> list[dict[str, Any]]:
+    texts = ({"role": "assistant", "content": text} for text in episode.texts)
+    return [next(texts) if m["role"] == "assistant" else m for m in episode.messages]
+
+
+def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).nansum(1).masked_fill(values.isnan().all(1), math.nan)
 
 
 def _checked(label: str, output: Output, rows: list[int]) -> list[float]:

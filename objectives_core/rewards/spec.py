@@ -76,6 +76,11 @@ class Reward:
         return f"{self.weight:g}*{self.label}{details}"
 
 
+def from_environment() -> list[float]:
+    """Stands as the source of an environment's reward, which each episode brings with it."""
+    raise NotImplementedError
+
+
 def find_rewards(specs: Sequence[Any], hub: Hub) -> tuple[Reward, ...]:
     rewards = [reward for spec in specs for reward in _resolve_spec(spec, hub)]
     if not all(math.isfinite(reward.weight) for reward in rewards):
@@ -85,7 +90,9 @@ def find_rewards(specs: Sequence[Any], hub: Hub) -> tuple[Reward, ...]:
 
 
 def _resolve_spec(spec: Any, hub: Hub) -> Iterator[Reward]:
-    if isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[0], int | float):
+    if isinstance(spec, Reward):
+        yield spec
+    elif isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[0], int | float):
         for term in _resolve_spec(spec[1], hub):
             yield replace(term, weight=spec[0] * term.weight)
     elif isinstance(spec, tuple):
@@ -161,7 +168,7 @@ def _from_model(source: Any, label: str | None, hub: Hub) -> Reward:
 
 def _from_registry(name: str, text: str | None) -> Reward:
     entry = registry.find_installed(name, "reward")
-    return _from_function(entry.value, text, name, f"{entry.distribution} {entry.version}")
+    return _from_function(entry.value, text, name, entry.origin)
 
 
 def _from_file(file: re.Match[str], text: str | None) -> Reward:

@@ -37,6 +37,7 @@ from objectives_core.rewards.reward_model import RewardModel
 from objectives_core.training.engine import Engine
 from objectives_core.training.load_roles import check_precisions, load_roles
 from objectives_core.training.run_spec import RunSpec
+from objectives_core.training.sampling_setup import build_rollout_runner
 
 Spec = RunSpec[EvalSettings]
 
@@ -65,16 +66,18 @@ def build_engine(spec: Spec, sweep_cache: logprob_cache.MemoryLogprobCache | Non
     )
     runtime = RuntimeConfig(dtype, settings.token_budget or memory.CPU_TOKEN_BUDGET, checkpointing)
     vocabularies = _vocabularies(spec, modules)
-    sampler = NativeSampler(console.warn, _sampling_limits(spec, modules))
+    served_dist = replace(dist, strategy=fsdp) if fsdp else dist
+    vocab_size = vocabularies[POLICY].size
+    rollouts = build_rollout_runner(spec, served_dist, modules[POLICY], dtype, vocab_size)
     models = {}
     for role, runner in _verified_runners(spec, modules, runtime).items():
         passed_in = spec.models.get(role, spec.models[POLICY]).loaded is not None
-        parts = RequestValidator(runner, role), sampler
+        parts = RequestValidator(runner, role), rollouts
         watch = ModuleWatch(runner.module, held_by_caller=passed_in)
         models[role] = LanguageModel(role, runner, vocabularies[role], *parts, watch)
     heap.trim()
     for role in lowered if settings.frozen_precision == "int8" else ():
-        _quantize_int8(models[role], sampler)
+        _quantize_int8(models[role], rollouts.native)
     with seed_torch(settings.seed, device):
         parameters = _objective_parameters(spec, models[POLICY])
     if fsdp:
@@ -118,6 +121,7 @@ def build_engine(spec: Spec, sweep_cache: logprob_cache.MemoryLogprobCache | Non
         parameters,
         fingerprints,
         spec.followers,
+        rollouts,
     )
 
 
@@ -157,27 +161,21 @@ def _verified_runners(
 
 
 def _vocabularies(spec: Spec, modules: dict[str, Any]) -> dict[str, Vocabulary]:
-    def vocabulary(tokenizer: Any, max_length: int, readers: list[Any]) -> Vocabulary:
+    def vocabulary(tokenizer: Any, readers: list[Any], is_shared: bool) -> Vocabulary:
         configs = [module.config.get_text_config() for module in readers]
         generation_configs = [getattr(module, "generation_config", None) for module in readers]
         stops = stop_ids(tokenizer, *configs, *generation_configs)
-        return Vocabulary(tokenizer, max_length, stops, min(c.vocab_size for c in configs))
+        # --max-length counts the policy's tokens. Its default bounds rows, but not rollouts.
+        limit = min(position_limit(config) or sys.maxsize for config in configs)
+        for_rows = spec.max_length if is_shared else limit
+        limit = (is_shared and spec.settings.max_length) or limit
+        return Vocabulary(tokenizer, for_rows, stops, min(c.vocab_size for c in configs), limit)
 
     sharing = [module for role, module in modules.items() if role not in spec.own_tokenizers]
-    by_role = dict.fromkeys(modules, vocabulary(spec.tokenizer, spec.max_length, sharing))
+    by_role = dict.fromkeys(modules, vocabulary(spec.tokenizer, sharing, True))
     for role, tokenizer in spec.own_tokenizers.items():
-        # --max-length counts the policy's tokens, so only this model's own limit applies.
-        max_length = position_limit(modules[role].config) or sys.maxsize
-        by_role[role] = vocabulary(tokenizer, max_length, [modules[role]])
+        by_role[role] = vocabulary(tokenizer, [modules[role]], False)
     return by_role
-
-
-def _sampling_limits(spec: Spec, modules: dict[str, Any]) -> dict[str, int]:
-    """The default --max-length bounds the data's rows, but only the user's own bounds rollouts."""
-    limits = {role: position_limit(m.config) or sys.maxsize for role, m in modules.items()}
-    sharing = [role for role in modules if role not in spec.own_tokenizers]
-    shared_limit = spec.settings.max_length or min(limits[role] for role in sharing)
-    return limits | dict.fromkeys(sharing, shared_limit)
 
 
 def _quantize_int8(model: LanguageModel, sampler: NativeSampler) -> None:

@@ -63,6 +63,7 @@ class Checkpointer:
             "step": state.step,
             "token_budget": state.token_budget,
             "log_bytes": pending["log_bytes"] if pending else self.run_dir.log_sizes(),
+            "extra_batches": state.extra_batches,
             "owed": pending,
             "unrecorded": state.unrecorded,
         }

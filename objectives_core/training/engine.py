@@ -19,10 +19,11 @@ from objectives_core.contract.objective import (
 )
 from objectives_core.contract.randomness import seed_python_and_numpy, seed_streams, seed_torch
 from objectives_core.contract.schema import Schema
-from objectives_core.contract.services import LOG, PROGRESS, Log, Progress
+from objectives_core.contract.services import LOG, MORE_ROWS, PROGRESS, Log, MoreRows, Progress
 from objectives_core.contract.setup import Following
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.distributed.context import DistContext
+from objectives_core.generation.rollouts import RolloutRunner
 from objectives_core.models.context import Phase, StepContext
 from objectives_core.models.hardware import without_cudnn_attention
 from objectives_core.models.language_model import LanguageModel, ModelView
@@ -57,6 +58,7 @@ class Engine:
     fingerprints: dict[str, str]
     """Of each model's weights at the start."""
     followers: dict[str, Following]
+    rollouts: RolloutRunner
 
     @property
     def frozen_weights(self) -> FrozenWeights:
@@ -95,6 +97,7 @@ class Engine:
         batch: Schema | None,
         rewards: RewardRunner,
         num_updates: int,
+        more_rows: Callable[[], Schema | None] = lambda: None,
     ) -> StepContext:
         """`batch` is as the loader gave it, or None if it was prepared in an earlier step."""
         sequences, logged = [] if batch is None else all_sequences(batch), dict[str, float]()
@@ -103,16 +106,20 @@ class Engine:
             state.token_budget,
             self.dist,
             num_updates=num_updates,
+            step=state.step,
             services={
                 STATE: state.objective_state,
                 REWARDS: rewards if self.rewards else None,
                 PARAMETERS: self.parameters,
                 PROGRESS: Progress(step, max(step, state.total_steps), num_updates > 0),
                 LOG: Log(logged),
+                MORE_ROWS: MoreRows(more_rows),
             },
             logged=logged,
             row_weights=dataset.weights,
             encode_prompts=dataset.retokenize_prompts if dataset.keeps_rows else None,
+            raw_rows=dataset.raw_rows if dataset.keeps_rows else None,
+            prompts=[sequence for sequence in sequences if sequence.row is not None],
             dataset_keys=frozenset(sequence_key([sequence]) for sequence in sequences),
             run_cache=state.logprob_cache,
         )

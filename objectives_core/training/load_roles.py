@@ -126,7 +126,7 @@ def _trainable_policy(
         base = load(True)
         reference = weights.frozen_view(base) if with_reference else None
         try:
-            policy = lora.add_adapter(base, _adapter_options(settings), source)
+            policy = lora.add_adapter(base, adapter_options(settings), source)
         except UsageError:  # A pattern that matches nothing leaves peft no layer to adapt.
             freezing.check_patterns(base, source.needs, source.label, lambda _: None)
             raise
@@ -145,7 +145,7 @@ def _trainable_policy(
     return policy, weights.frozen_view(policy) if with_reference else None
 
 
-def _adapter_options(settings: TrainSettings) -> Any:
+def adapter_options(settings: TrainSettings) -> Any:
     """Return a dict of LoRA options, or the user's whole peft config."""
     config = settings.peft_config
     if isinstance(config, str):

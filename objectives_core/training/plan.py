@@ -9,7 +9,8 @@ from objectives_core.checkpoint import resume
 from objectives_core.checkpoint.manager import Checkpoint, CheckpointManager
 from objectives_core.checkpoint.record import RunRecord
 from objectives_core.config.settings import TrainSettings
-from objectives_core.contract.objective import POLICY, steps_per_batch
+from objectives_core.contract.objective import POLICY, asks_for_more_rows, steps_per_batch
+from objectives_core.contract.services import MoreRows
 from objectives_core.data import summary
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.data.loader import Loader, Split
@@ -72,6 +73,8 @@ def plan_run(
     passes = steps_per_batch(spec.objective)
     check_saveable(spec.models[POLICY], settings.lora and not settings.merge, warn)
     rows, held_out = _read_splits(spec, _read_data(spec, previous), row_indices)
+    ahead = MoreRows.LIMIT * asks_for_more_rows(spec.objective) + settings.max_staleness
+    rows.dataset.hold_open((1 + ahead) * settings.batch_size)
     loader = Loader(rows, settings.batch_size, device, settings.order_seed)
     eval_loader = None if held_out is None else Loader(held_out, settings.batch_size, device)
     steps = _count_steps(settings, len(loader), passes)

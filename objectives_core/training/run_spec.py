@@ -30,6 +30,7 @@ from objectives_core.contract.objective import (
     roles,
     roles_of,
 )
+from objectives_core.contract.sampler import Sampler
 from objectives_core.contract.setup import Following, ModelRequirements, Setup
 from objectives_core.contract.sums import terms_of
 from objectives_core.data.dataset import TokenDataset
@@ -39,6 +40,7 @@ from objectives_core.data.part import Part, stream_window
 from objectives_core.data.preprocess import Options
 from objectives_core.data.terms import TermDataset, data_by_terms, open_by_terms
 from objectives_core.distributed.context import DistContext
+from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.errors import UsageError
 from objectives_core.models.hardware import choose_device
 from objectives_core.models.hub import Hub
@@ -57,8 +59,9 @@ from objectives_core.models.tokenizer import (
     require_tokenizer,
     stop_ids,
 )
+from objectives_core.rewards.functions import ENVIRONMENTS
 from objectives_core.rewards.runner import check_columns
-from objectives_core.rewards.spec import Reward, find_rewards
+from objectives_core.rewards.spec import Reward, find_rewards, from_environment
 from objectives_core.training.console import Console
 from objectives_core.training.eval_metrics import EvalMetrics
 from objectives_core.training.precisions import with_recorded_precisions
@@ -102,6 +105,9 @@ class RunSpec(Generic[S]):
     """The policy is a run of this objective, so the objective's saved state applies."""
     followers: dict[str, Following] = field(default_factory=dict)
     """By role, for the models that follow the policy."""
+    episodes: EpisodeSpec = field(default_factory=EpisodeSpec)
+    sampler: Sampler | None = None
+    """The user's --sampler, once it has started, and on the main rank only."""
 
     @staticmethod
     def resolve(objective: Any, settings: T, process: Process) -> "RunSpec[T]":
@@ -113,7 +119,8 @@ class RunSpec(Generic[S]):
         followers = _followers(objective, settings, needs)
         names = _model_names(objective, settings, list(needs), followers)
         hub = Hub(settings.trust_remote_code, settings.revision_of)
-        rewards = _find_rewards(objective, settings, hub)
+        episodes = EpisodeSpec.find(settings)
+        rewards = _find_rewards(objective, settings, hub, episodes)
         policy = find_policy(settings.model, needs[POLICY], hub, settings.revision)
         models = {POLICY: policy}
         models |= {r: find_model(name, _flag(r), needs[r], hub) for r, name in names.items()}
@@ -141,7 +148,7 @@ class RunSpec(Generic[S]):
         held_out = settings.data if held_out is None else held_out
         if eval_metrics and len(data_by_terms(objective, held_out)) > 1:
             raise UsageError("--eval-metric needs held-out data that all terms read together.")
-        spec = replace(spec, followers=followers, evaluates_own_run=own_run)
+        spec = replace(spec, followers=followers, evaluates_own_run=own_run, episodes=episodes)
         return replace(spec, rewards=rewards, eval_metrics=eval_metrics)
 
     @staticmethod
@@ -153,7 +160,17 @@ class RunSpec(Generic[S]):
             settings = with_recorded_precisions(settings, models, [], process.console.warn)
             warn_of_changed_models(models, [], process.console.warn)
         tokenizers = _tokenizers(models, settings, hub, process.console.warn)
-        return RunSpec(settings, process, objective, [POLICY], models, hub, *tokenizers)
+        spec = RunSpec(settings, process, objective, [POLICY], models, hub, *tokenizers)
+        return replace(spec, episodes=EpisodeSpec.find(settings))
+
+    @property
+    def chat(self) -> ChatSettings:
+        """An episode is a conversation, so its prompt always goes in the chat template."""
+        chat, episodes = ChatSettings.of(self.settings), self.episodes
+        if not episodes:
+            return chat
+        has_reset = episodes.environment is not None
+        return replace(chat, wrap_text=True, tools=episodes.schemas, prompt_optional=has_reset)
 
     @property
     def max_length(self) -> int:
@@ -178,6 +195,8 @@ class RunSpec(Generic[S]):
         settings, console = self.settings, self.process.console
         is_eval_data = held_out and data is not settings.data
         other_fields = [p.name for reward in self.rewards for p in reward.parameters]
+        environment = self.episodes.environment
+        other_fields += environment.columns if environment else []
         sources = open_by_terms(
             self.objective,
             data,
@@ -201,11 +220,11 @@ class RunSpec(Generic[S]):
         options = Options(
             self.max_length,
             scoring=self.models[POLICY].needs.score_head,
-            keep_rows=bool(self.rewards or self.own_tokenizers),
+            keep_rows=bool(self.rewards or self.own_tokenizers or self.episodes),
             other_fields=other_fields,
             long_rows=settings.long_rows,
             skip_bad_rows=settings.skip_bad_rows,
-            chat=ChatSettings.of(settings),
+            chat=self.chat,
         )
         if rows_needed and not window:
             window = stream_window(rows_needed, getattr(settings, "batch_size", 1))
@@ -222,7 +241,13 @@ class RunSpec(Generic[S]):
         for source, part in zip(sources, dataset.parts, strict=True):
             readers = [terms_of(self.objective)[n][1] for n in source.terms] or [self.objective]
             if any(REWARDS in roles(reader) for reader in readers):
-                check_columns(self.rewards, part.columns, part.report.source)
+                check_columns(
+                    self.rewards,
+                    [*part.columns, *[ENVIRONMENTS] * bool(environment)],
+                    part.report.source,
+                )
+            if environment and any(map(may_sample, readers)):
+                environment.check_columns(part.columns, part.report.source)
         self.process.dist.require_same(dataset.fingerprint, "data")
         return dataset
 
@@ -294,15 +319,24 @@ def _tokenizers(
     return add_required_tokens(tokenizer, (model.needs for model in models.values()), stops), own
 
 
-def _find_rewards(objective: Objective, settings: EvalSettings, hub: Hub) -> tuple[Reward, ...]:
-    asks = REWARDS in roles(objective) and REWARDS not in settings.role
-    if asks and needs_rewards(objective) and not settings.reward:
+def _find_rewards(
+    objective: Objective, settings: EvalSettings, hub: Hub, episodes: EpisodeSpec
+) -> tuple[Reward, ...]:
+    asks, given = REWARDS in roles(objective) and REWARDS not in settings.role, settings.reward
+    if given and not asks:
+        raise UsageError(f"{objective.name} has no use for --reward.")
+    if asks and (environment := episodes.environment) and environment.has_reward:
+        given = [*given, Reward(environment.name, 1.0, from_environment, environment.origin)]
+    if asks and needs_rewards(objective) and not given:
         raise UsageError(
             f"{objective.name} needs a reward. Pass --reward MODEL, NAME or FILE.py:FUNCTION."
         )
-    if settings.reward and not asks:
-        raise UsageError(f"{objective.name} has no use for --reward.")
-    return find_rewards(settings.reward, hub)
+    return find_rewards(given, hub)
+
+
+def may_sample(objective: Objective) -> bool:
+    prepares = any(type(term).prepare is not Objective.prepare for _, term in terms_of(objective))
+    return prepares or REWARDS in roles(objective)
 
 
 def _warn_of_changes(objective: Objective, trained_with: ObjectiveRecord, console: Console) -> None:

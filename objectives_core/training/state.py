@@ -9,12 +9,9 @@ from objectives_core.checkpoint.manager import Checkpoint
 from objectives_core.checkpoint.serialization import Snapshot, load_values
 from objectives_core.contract.schema import Schema
 from objectives_core.distributed.context import DistContext
-from objectives_core.errors import TrainingError
 from objectives_core.models.logprob_cache import RunLogprobCache
 from objectives_core.training.metrics import Metrics
 from objectives_core.training.optimizer import Optimizer
-
-_MIN_TOKEN_BUDGET = 16
 
 
 class PendingStep(TypedDict):
@@ -27,10 +24,14 @@ class PendingStep(TypedDict):
 
 @dataclass
 class TrainState:
-    """Row order and randomness follow from the seed and `step`, so neither is saved."""
+    """Row order and randomness follow from the seed and the counters, so neither is saved."""
 
     token_budget: int
     step: int = 0
+    extra_batches: int = 0
+    """Batches that `prepare` has drawn through `MoreRows`, in the steps that are finished."""
+    drawn: int = 0
+    """And in the step that is running."""
     total_steps: int = 1
     objective_state: dict[str, Any] = field(default_factory=dict)
     """The dict that hooks receive as `state`."""
@@ -61,6 +62,7 @@ class TrainState:
             optimizer.load(checkpoint.tensor_files, load_values(path, "optimizer", device))
             state.step, state.pending = checkpoint.metadata["step"], checkpoint.metadata["owed"]
             state.unrecorded = checkpoint.metadata.get("unrecorded", False)
+            state.extra_batches = checkpoint.metadata.get("extra_batches", 0)
             state.objective_state = load_values(path, "state", device)
             if prepared := load_values(path, "batch", device):
                 batch, rewards, *logged = prepared  # Older checkpoints have nothing logged.
@@ -72,11 +74,13 @@ class TrainState:
 
     def commit(self, dist: DistContext, optimizer: Optimizer) -> None:
         """Mark a step boundary: what `rollback` returns to, and what a checkpoint saves."""
+        self.extra_batches, self.drawn = self.extra_batches + self.drawn, 0
         if self.logprob_cache is not None:
             self.logprob_cache.commit(dist)
         self._take_snapshots(optimizer)
 
     def rollback(self, device: torch.device) -> None:
+        self.drawn = 0
         if self.logprob_cache is not None:
             self.logprob_cache.rollback()
         self.objective_state = self._committed["state"].values(device)
@@ -86,15 +90,6 @@ class TrainState:
         """Return the last step boundary, by file name in a checkpoint."""
         cache = (self.logprob_cache or RunLogprobCache()).state_dict()
         return self._committed | {"frozen": Snapshot.of(cache, "The frozen models' values")}
-
-    def halve_token_budget(self) -> int:
-        if self.token_budget // 2 < _MIN_TOKEN_BUDGET:
-            raise TrainingError(
-                "Memory runs out at any token budget. Lower --max-length, or use --lora or "
-                "--parallel fsdp."
-            )
-        self.token_budget //= 2
-        return self.token_budget
 
     def _take_snapshots(self, optimizer: Optimizer) -> None:
         self._committed = {

@@ -9,8 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,16 +17,18 @@ from torch import Tensor
 
 from objectives_core.config.settings import TrainSettings
 from objectives_core.contract.loss import check_loss, weight_rows
-from objectives_core.contract.objective import check_prepared, steps_per_batch
+from objectives_core.contract.objective import POLICY, check_prepared, steps_per_batch
 from objectives_core.contract.schema import Schema
-from objectives_core.contract.services import SkipBatch
+from objectives_core.contract.services import MoreRows, SkipBatch
 from objectives_core.contract.sums import Skipped, rows_by_term, sub_batches
 from objectives_core.data.loader import Loader
 from objectives_core.errors import NotFiniteError, TrainingError, UsageError
 from objectives_core.models.context import StepContext
 from objectives_core.models.hardware import without_cudnn_attention
 from objectives_core.rewards.functions import TrainerState
+from objectives_core.rewards.runner import RewardRunner
 from objectives_core.training import coupled
+from objectives_core.training.batch_queue import BatchQueue
 from objectives_core.training.checkpointer import Checkpointer
 from objectives_core.training.engine import Engine
 from objectives_core.training.failures import naming_step, not_finite_error, retry_on_oom
@@ -68,16 +69,25 @@ class Trainer:
         history = list(self.logger.run_dir.history)
         return TrainerState(step, self.plan.steps, step / steps_per_epoch, history)
 
+    @cached_property
+    def batches(self) -> BatchQueue:
+        return BatchQueue(self.plan.loader, self.batch_number)
+
+    @property
+    def batch_number(self) -> int:
+        """The number of the last batch that this step has from the loader."""
+        return self.state.step // self.passes + self.state.extra_batches + self.state.drawn
+
     def train(self) -> None:
         """Take steps until the last one, or until a callback stops the run."""
         if self.finish_pending_step():
             return
-        batches = self.plan.loader.from_step(self.state.step, self.passes)
-        for epoch, batch in islice(batches, self.plan.steps - self.state.step):
-            start = time.perf_counter()
+        while self.state.step < self.plan.steps:
+            self.batches.forget_before(self.batch_number)
+            batch, start = self.batches[self.batch_number][1], time.perf_counter()
             with naming_step(self.state.step + 1, batch):
                 metrics, completions = self.train_step(batch)
-            metrics = self.count_step(epoch) | metrics | {"seconds": time.perf_counter() - start}
+            metrics = self.count_step() | metrics | {"seconds": time.perf_counter() - start}
             if self.end_step(metrics, completions):
                 return
 
@@ -91,12 +101,16 @@ class Trainer:
             with attempt, engine.seed_step(step) as reseed:
                 rewards = engine.reward_runner(dataset, self.progress)
                 new_batch = batch if state.prepared is None else None
-                context = engine.step_context(state, dataset, new_batch, rewards, self.passes)
+                context = engine.step_context(
+                    state, dataset, new_batch, rewards, self.passes, self.more_rows
+                )
 
                 # Sampling, rewards and advantages happen here, once for all passes over a batch.
                 if state.prepared is None:
                     prepared = prepare_batch(engine, context, batch)
                     state.prepared = prepared, rewards.means(), dict(context.logged)
+                    if self.plan.spec.settings.max_staleness:
+                        self.sample_ahead(rewards)
                 prepared, reward_metrics, logged = state.prepared
                 context.logged.update(logged)
                 if self.passes > 1:
@@ -119,6 +133,25 @@ class Trainer:
         metrics |= {"learning_rate": learning_rate, "grad_norm": grad_norm}
         return metrics, rewards.completions[: self.plan.spec.settings.log_completions]
 
+    def more_rows(self) -> Schema | None:
+        """Give `prepare` the loader's next batch, as for dynamic sampling."""
+        if self.state.drawn == MoreRows.LIMIT:
+            return None
+        self.state.drawn += 1
+        return self.batches[self.batch_number][1]
+
+    def sample_ahead(self, rewards: RewardRunner) -> None:
+        """Have the server sample for the next batch while this one trains."""
+        engine, state, dataset = self.engine, self.state, self.plan.loader.split.dataset
+        if (next_step := state.step + self.passes + 1) <= self.plan.steps:
+            batch = self.batches[self.batch_number + 1][1]
+            context = engine.step_context(state, dataset, batch, rewards, self.passes)
+            with (
+                engine.seed_step(next_step),
+                engine.bind_models(replace(context, phase="prepare")) as views,
+            ):
+                engine.rollouts.prefetch(views[POLICY])
+
     def discard_step(self) -> None:
         """Undo a step that failed before its optimizer update."""
         self.optimizer.zero_grad()
@@ -129,9 +162,10 @@ class Trainer:
                 "this step is written again when the step is repeated."
             )
 
-    def count_step(self, epoch: float) -> Metrics:
+    def count_step(self, epoch: float | None = None) -> Metrics:
         """Advance the state past a finished update, and return the counters to log."""
         state, pass_number = self.state, self.state.step % self.passes + 1
+        epoch = self.batches[self.batch_number][0] if epoch is None else epoch
         state.step += 1
         if pass_number == self.passes:
             state.prepared = None

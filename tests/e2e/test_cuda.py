@@ -110,7 +110,7 @@ def test_sampling_with_a_kv_cache_equals_sampling_without(lora, kernels, capsys)
     nudged(engine.policy.module)
     cached = engine.policy.sample(batch.prompt, max_new_tokens=8, temperature=0).tolist()
     assert "samples slowly" not in capsys.readouterr().err
-    engine.policy.model.sampler.kv_cache_decoder = lambda _: None
+    engine.policy.model.rollouts.native.kv_cache_decoder = lambda _: None
     assert cached == engine.policy.sample(batch.prompt, max_new_tokens=8, temperature=0).tolist()
 
 

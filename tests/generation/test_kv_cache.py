@@ -1,9 +1,9 @@
 """Decoding with a KV cache equals a full forward pass, or the cache is not used."""
 
-import numpy as np
 import pytest
 import torch
 
+from objectives_core.contract.tokens import TokenSequence
 from objectives_core.generation.kv_cache import StaticKVCacheDecoder
 from support import assert_close, greedy_decode, policy_and_prompts
 from tiny import make_model
@@ -22,13 +22,13 @@ def test_the_static_kv_cache_gives_exact_logits_as_sequences_finish(family, chan
     policy, prompts = policy_and_prompts(make_model(family, **changes), token_budget=budget)
     decoder, sequences = StaticKVCacheDecoder(policy.runner, 48), prompts.tolist()
     with torch.no_grad():
-        actual = decoder.start([np.array(ids) for ids in sequences])
+        actual = decoder.start([TokenSequence.of(ids, ()) for ids in sequences])
         for rows in ([0, 1, 2, 3, 4], [1, 2, 3, 4], [0, 1, 2, 3], [0, 2, 3], [2], [0]):
             expected = [policy.module(torch.tensor([ids])).logits[0, -1] for ids in sequences]
             assert_close(actual, torch.stack(expected))
             sequences = [[*sequences[row], 50 + row] for row in rows]
             actual = decoder.extend(rows, [50 + row for row in rows])
-    assert isinstance(policy.model.sampler.decoder(policy, 48), StaticKVCacheDecoder)
+    assert isinstance(policy.model.rollouts.native.decoder(policy, 48), StaticKVCacheDecoder)
 
 
 def test_a_kv_cache_that_changes_the_logits_is_not_used(capsys):

@@ -1,11 +1,11 @@
 """`Model.sample`: its distribution, seeds, stop tokens and length limits."""
 
-import numpy as np
 import pytest
 import torch
 
 import objectives_core as oc
 from objectives_core.contract.randomness import seed_streams
+from objectives_core.contract.tokens import TokenSequence
 from objectives_core.generation.decoders import NoCacheDecoder
 from objectives_core.testing.tiny import tiny_reward
 from support import assert_close, greedy_decode, policy_and_prompts, start
@@ -128,7 +128,7 @@ def test_rope_that_depends_on_length_is_sampled_exactly():
     model = make_model(max_position_embeddings=13, rope_parameters=rope)
     policy, prompts = policy_and_prompts(model, max_length=99)
     (ids,) = prompts[:1].tolist()
-    actual = NoCacheDecoder(policy.runner).start([np.array(ids)])
+    actual = NoCacheDecoder(policy.runner).start([TokenSequence.of(ids, ())])
     model(torch.tensor([[5]]))  # A short input resets its scale.
     assert_close(actual, model(torch.tensor([ids])).logits[:, -1])
 

@@ -35,7 +35,7 @@ STEP = "in a forward or backward pass"
         (TokenDataset, "__init__", {}, "reading the data.*--stream"),
         (AutoModelForCausalLM, "from_pretrained", {}, "loading.*--lora.*--frozen-precision nf4"),
         (AutoModelForCausalLM, "from_pretrained", {"lora": True}, "loading.*Try --base-precision"),
-        (NativeSampler, "sample", GRPO, "sampling.*--set max_new_tokens.*--batch-size"),
+        (NativeSampler, "generate", GRPO, "sampling.*--set max_new_tokens.*--batch-size"),
         (trainer, "check_loss", {}, f"{STEP}, at any token budget. Try a lower --max-length"),
         (torch.optim.AdamW, "step", {}, "optimizer step. Try --optimizer"),
         (CheckpointManager, "save", {"save_every": 1}, "saving.*--lora"),
@@ -66,7 +66,7 @@ def test_a_step_whose_evaluation_runs_out_of_memory_is_kept(train, monkeypatch, 
 
 
 def test_eval_and_generate_name_only_their_own_flags(model_folder, monkeypatch):
-    monkeypatch.setattr(NativeSampler, "sample", on_a_gpu)
+    monkeypatch.setattr(NativeSampler, "generate", on_a_gpu)
     with pytest.raises(oc.TrainingError, match=r"sampling.*--max-new-tokens") as raised:
         oc.generate(model=model_folder, prompt="Hi")
     assert not any(f in str(raised.value) for f in ("--token-budget", "--lora", "--parallel"))

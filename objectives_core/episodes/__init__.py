@@ -1,0 +1,1 @@
+"""Multi-turn episodes: environments, tools, and the turns between them and the policy."""
