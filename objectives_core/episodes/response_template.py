@@ -191,7 +191,7 @@ def _named_json(text: str, name: str) -> _Syntax:
         # Models vary what they write between the name and the arguments.
         rest = rf"[^{{]{{0,{len(middle) + 40}}}(?=\{{)"
         if _ID in middle:
-            rest = rf"\s*{_loose(middle.partition(_ID)[0])}(?P<id>\w++){rest}"
+            rest = rf"\s*+{_loose(middle.partition(_ID)[0])}(?P<id>\w++){rest}"
             spec["transform"] = _NAMED_CALL | {"id": "{id}"}
         return spec | {"open_pattern": _open(opening, _NAME + rest)} | _close(opening, closing)
 
@@ -211,12 +211,13 @@ def _named_tags(text: str, name: str) -> _Syntax:
     right = value_end[: -len(value_end.lstrip())]
     link = _loose(separator).replace("true", "(?:true|false)")  # A flag for the value's type.
     pair = rf"{_loose(key_start)}(?P<key>[^<>]+?){link}(?:{re.escape(left)})?"
-    pair += rf"(?P<value>.*?)(?:{re.escape(right)})?{_loose(value_end)}"
+    value = rf"(?:(?!{_loose(key_start or value_end)}).)*?"  # It never runs into the next key.
+    pair += rf"(?P<value>{value})(?:{re.escape(right)})?{_loose(value_end)}"
 
     def field(opening: str, closing: str) -> Spec:
         # The parser skips text that is no pair, so the opening checks that there is none.
-        pairs = rf"(?=(?>\s*{re.sub(r'[?]P<(key|value)>', '?:', pair)})*+\s*{_loose(closing)})"
-        header = _NAME + r"\s*" + _loose(middle.removesuffix(key_start)) + pairs
+        pairs = rf"(?=(?>\s*+{re.sub(r'[?]P<(key|value)>', '?:', pair)})*+\s*+{_loose(closing)})"
+        header = _NAME + r"\s*+" + _loose(middle.removesuffix(key_start)) + pairs
         spec = {"content": "xml-inline", "content_args": {"tag_pattern": pair}}
         markers = {"open_pattern": _open(opening, header)} | _close(opening, closing)
         return spec | {"transform": _NAMED_CALL} | markers
@@ -235,7 +236,7 @@ def _open(opening: str, header: str = "") -> str:
     if not opening:
         raise ValueError("nothing marks a call")
     marker = tag[0] if (tag := MARKUP.match(opening)) else opening
-    return rf"{_loose(marker)}(?:\s*{_loose(opening[len(marker) :])}\s*{header})?"
+    return rf"{_loose(marker)}(?:\s*+{_loose(opening[len(marker) :])}\s*+{header})?"
 
 
 def _close(opening: str, closing: str) -> Spec:
@@ -244,7 +245,7 @@ def _close(opening: str, closing: str) -> Spec:
 
 def _loose(text: str) -> str:
     """Return a pattern for the text with any whitespace, or none, where it has some."""
-    return r"\s*".join(map(re.escape, text.split()))
+    return r"\s*+".join(map(re.escape, text.split()))
 
 
 def _calling(calls: list[tuple[str, Any]]) -> Message:

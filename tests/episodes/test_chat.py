@@ -210,6 +210,7 @@ def test_control_tokens_in_an_observation_stay_text():
         ("list with ids", "<call>[3]"),
         ("name outside", "<call> ?"),
         ("tags", "<call>\n<fn=echo>\n<arg=text>\na\n</fn>\n</call>"),
+        ("tags", "<call>\n<fn=echo>\n<arg=text>\na\n<arg=times>\n2\n</arg>\n</fn>\n</call>"),
         ("python", "<call>[echo(1)]</call>"),
     ],
 )
