@@ -1,3 +1,4 @@
+from . import interop as interop
 from .api import Run as Run, evaluate as evaluate, train as train
 from .backends.hf_trainer import ObjectiveTrainer as ObjectiveTrainer
 from .contract.callback import Callback as Callback, Step as Step

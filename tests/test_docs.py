@@ -89,7 +89,7 @@ def test_the_exported_names_are_those_that_the_docs_describe():
         "MoreRows Number NumberList Objective ObjectiveTrainer Pairs Pattern PerToken Progress "
         "Prompt Rewards Run Sample SampleRequest Sampler SamplerSetup Schema Setup Shared "
         "SkipBatch SkipRow Step Text Tokens TrainingError Transcript UsageError "
-        "checks column evaluate generate get giving_way hookimpl names train"
+        "checks column evaluate generate get giving_way hookimpl interop names train"
     )
     docs = "".join(page.read_text() for page in DOCS)
     for name in oc.__all__:
