@@ -1,5 +1,6 @@
 """Show the first rows exactly as training would see them, for `objectives preview`."""
 
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
@@ -53,16 +54,19 @@ def build_preview(name: str | None, typed: dict[str, Any], count: int) -> dict[s
 def _describe(sequence: TokenSequence, tokenizer: Any, scored: bool) -> dict[str, Any]:
     ids = sequence.ids.tolist()
     loss_mask = np.isin(range(len(ids)), sequence.scored if scored else []).tolist()
-    runs = groupby(zip(ids, loss_mask, strict=True), key=lambda pair: pair[1])
-    return {
+    image_at = {at: x for x in sequence.images for at in range(x.start, x.end)}
+    runs = groupby(range(len(ids)), key=lambda at: (loss_mask[at], image_at.get(at)))
+    described = {
         "ids": ids,
         "tokens": tokenizer.convert_ids_to_tokens(ids),
         "scored": loss_mask,
         "spans": [
-            {"scored": flag, "text": tokenizer.decode([token for token, _ in run])}
-            for flag, run in runs
+            {"scored": flag, "text": tokenizer.decode([ids[at] for at in run])}
+            | ({"image": asdict(image)} if image else {})
+            for (flag, image), run in runs
         ],
     }
+    return described | ({"images": list(map(asdict, sequence.images))} if sequence.images else {})
 
 
 def render_preview(preview: dict[str, Any]) -> str:
@@ -87,5 +91,8 @@ def render_preview(preview: dict[str, Any]) -> str:
 
 
 def _render_span(span: dict[str, Any]) -> str:
+    if image := span.get("image"):
+        label = f"⟨image {printable(image['path'])}: {image['end'] - image['start']} tokens⟩"
+        return click.style(label, fg="cyan")
     text = printable(span["text"])
     return click.style(f"⟦{text}⟧", fg="green") if span["scored"] else text

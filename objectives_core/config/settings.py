@@ -122,7 +122,7 @@ class ModelSettings(BaseModel):
         None,
         ge=2,
         description="Maximum tokens of prompt plus completion; longer rows are truncated. "
-        f"Default: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
+        f"Default: {DEFAULT_MAX_LENGTH} plus a row's image tokens, up to the model's limit.",
     )
     tokenizer: Source = Field(None, description="A tokenizer other than the model's own.")
     chat_template: Source = Field(
@@ -134,6 +134,10 @@ class ModelSettings(BaseModel):
     system_prompt: str | None = Field(
         None, description="The system message of every prompt that has none. Implies --chat on."
     )
+    processor_option: Keywords = Field(
+        {}, description="A setting of the model's image processor, such as max_pixels=200704."
+    )
+    fetch_images: bool = Field(False, description="Download the images that are given as URLs.")
     eos_token: str | None = Field(
         None, min_length=1, description="The token that ends a text. Default: the tokenizer's."
     )
@@ -195,6 +199,7 @@ class GenerateSettings(ModelSettings):
     """Settings of `generate`."""
 
     prompt: Any = Field(description="The text to answer or go on from.")
+    image: Several = Field([], description="An image to show with the prompt: a path or a URL.")
     max_new_tokens: int = Field(128, ge=1, description="Maximum tokens to generate.")
     temperature: float = Field(0.0, ge=0, description="0 is greedy decoding.")
     top_p: TopP = None

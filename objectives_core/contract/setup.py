@@ -30,6 +30,10 @@ class ModelRequirements:
     other_tokenizer_advice: str = ""
     own_tokenizer: bool = False
     mixes_samples: bool = False
+    images: bool = False
+    """Whether the model will be given images. The engine sets this once it has read the data."""
+    image_tokens: int = 0
+    """The most image tokens in a sequence of the data."""
 
 
 class Setup:

@@ -6,6 +6,7 @@ from itertools import count, groupby
 
 from objectives_core.data.chat_template import ChatOptions, ChatTemplate
 from objectives_core.data.messages import (
+    IMAGES,
     RESULT_LINKS,
     TURN_WEIGHT,
     Conversation,
@@ -65,7 +66,8 @@ def _as_user(conversation: Conversation, role: str, *, join: bool) -> Conversati
             message = {key: value for key, value in message.items() if key not in RESULT_LINKS}
         pair = {message["role"], conversation[index - 1]["role"]}
         if join and index and role in pair and pair <= {role, "user"}:
-            result[-1] = message | result[-1]
+            images = result[-1].get(IMAGES, ()) + message.get(IMAGES, ())
+            result[-1] = message | result[-1] | ({IMAGES: images} if images else {})
             texts[-1].append(message["content"])
         else:
             result.append(message | {"role": "user"} if message["role"] == role else message)

@@ -66,11 +66,14 @@ def _unique_name(_: Callable[..., Any]) -> str:
 
 
 def cached(
-    key: str | None, write: Callable[[Path, bool], None], load: Callable[[Path, bool], T]
+    key: str | None,
+    write: Callable[[Path, bool], None],
+    load: Callable[[Path, bool], T],
+    is_current: Callable[[Path], bool] = lambda _: True,
 ) -> T:
     """Load a folder that `write` has filled. Both are told whether it is private to this process.
 
-    A private folder is deleted with what `load` returns.
+    A private folder is deleted with what `load` returns. `is_current` checks what the key cannot.
     """
     root = cache_root() / "tokens"
     if key is not None:
@@ -78,7 +81,7 @@ def cached(
             root.mkdir(parents=True, exist_ok=True)
             # Other processes wait, and then reuse it. The lock also keeps it from being evicted.
             with FileLock(root / f"{key}.lock"):
-                _reuse_or_write(root / key, write)
+                _reuse_or_write(root / key, write, is_current)
                 trim_cache()
                 return load(root / key, False)
     trim_cache()  # It also holds log-probs, whatever the data.
@@ -105,12 +108,14 @@ def cached(
     return loaded
 
 
-def _reuse_or_write(folder: Path, write: Callable[[Path, bool], None]) -> None:
+def _reuse_or_write(
+    folder: Path, write: Callable[[Path, bool], None], is_current: Callable[[Path], bool]
+) -> None:
     def checksum() -> str:
         return digest_of(*sorted(path for path in folder.iterdir() if path.name != _CHECKSUM))
 
     with suppress(OSError):
-        if (folder / _CHECKSUM).read_bytes() == checksum().encode():
+        if (folder / _CHECKSUM).read_bytes() == checksum().encode() and is_current(folder):
             os.utime(folder)  # For `trim_cache`.
             return
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Measure, limit and clear the on-disk cache of tokens and reference log-probs."""
+"""Measure, limit and clear the on-disk cache of tokens, images and reference log-probs."""
 
 import os
 import shutil
@@ -12,7 +12,11 @@ from objectives_core.cache import cache_root
 from objectives_core.errors import UsageError
 
 _LIMIT_VARIABLE, _DEFAULT_GB = "OBJECTIVES_CACHE_GB", "20"
-_KINDS = {"Tokenised datasets": "tokens/*/", "Log-probs of frozen models": "passes/*.sqlite"}
+_KINDS = {
+    "Tokenised datasets": "tokens/*/",
+    "Images": "images/*/",
+    "Log-probs of frozen models": "passes/*.sqlite",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -74,6 +78,9 @@ def _delete(entry: _Entry) -> bool:
     try:
         if entry.path.is_dir():
             with FileLock(f"{entry.path}.lock", timeout=0):
+                for user in entry.path.glob("*.lock"):  # Images are read by path, all run long.
+                    with FileLock(user, timeout=0):
+                        pass
                 shutil.rmtree(entry.path)
         else:
             entry.path.unlink()

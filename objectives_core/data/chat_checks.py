@@ -10,6 +10,7 @@ import numpy as np
 
 from objectives_core.data.chat_template import ChatOptions, ChatTemplate
 from objectives_core.data.messages import (
+    IMAGES,
     PREFILL,
     REASONING,
     RESULT_LINKS,
@@ -21,7 +22,7 @@ from objectives_core.data.messages import (
 from objectives_core.data.report import RowWarning, Warn
 from objectives_core.data.turns import Span, cannot_locate
 
-_READ = frozenset(("role", "content", "tool_calls", REASONING, PREFILL))
+_READ = frozenset(("role", "content", "tool_calls", REASONING, PREFILL, IMAGES))
 _MAX_CLOSING = 32  # In tokens.
 _MAX_KEYS = 10  # A key's check renders the row again.
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from objectives_core.contract.tokens import common_prefix_length
 from objectives_core.data.messages import (
+    IMAGE_MARK,
+    IMAGES,
     PREFILL,
     REASONING,
     TURN_WEIGHT,
     Conversation,
     Message,
+    content_parts,
     to_json,
 )
 from objectives_core.errors import one_line
@@ -38,9 +42,9 @@ class _Form:
     """A message key, or "part" for a content part, or "inline" for <think> tags."""
 
     def apply(self, message: Message) -> Message:
-        message = {key: v for key, v in message.items() if key not in (TURN_WEIGHT, PREFILL)}
-        parts = [{"type": "text", "text": message["content"]}]
-        if self.content_as_parts:
+        parts, has_images = content_parts(message), IMAGES in message
+        message = {k: v for k, v in message.items() if k not in (TURN_WEIGHT, PREFILL, IMAGES)}
+        if self.content_as_parts or has_images:
             message["content"] = parts
         if thought := message.pop(REASONING, None):
             if self.reasoning == "part":
@@ -75,6 +79,16 @@ class ChatTemplate:
                 "Use an instruction-tuned model, or pass --chat-template FILE_OR_MODEL"
             )
         return self._render(messages, options or ChatOptions(), self._form, prompt)
+
+    def image_slot(self, placeholder: str) -> str | None:
+        """Return the text that an image part adds, or None if that lacks the `placeholder`."""
+        message = {"role": "user", "content": IMAGE_MARK + WORD, IMAGES: (None,)}
+        head, found, tail = (
+            self._try([message], self._form).partition(WORD)[0].partition(placeholder)
+        )
+        without = self._try([_probe("user")], self._form).partition(WORD)[0]
+        before = head[common_prefix_length([*map(ord, head)], [*map(ord, without)]) :]
+        return (before + found + tail).strip() if found else None
 
     @cached_property
     def shows_system(self) -> bool:

@@ -138,6 +138,7 @@ def _has(row: Mapping[str, Any], field: DataField) -> bool:
 
 # Columns that shape how a conversation is rendered, whatever the schema.
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+IMAGE_COLUMNS = ("images", "image")
 ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completion_mask")
 
 
@@ -161,7 +162,7 @@ class ColumnMap:
             self._winner = Winner(renames[WINNER], (first, second))
             renames, names = {**renames, WINNER: self._winner.column}, names | {WINNER}
         for name in renames:
-            if name not in (*names, *CHAT_COLUMNS, *ID_COLUMNS):
+            if name not in (*names, *CHAT_COLUMNS, *ID_COLUMNS, *IMAGE_COLUMNS):
                 raise UsageError(f"--column: there is no field '{name}'. {suggest(name, names)}")
         self.names = [*sorted(names), *CHAT_COLUMNS, *ID_COLUMNS, *FORMAT_COLUMNS]
         self._spellings = {normalize_name(name): name for name in (*self.names, *renames.values())}

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from objectives_core.contract.schema import ARRAY_KINDS, TOKEN_KINDS, Kind, Sche
 from objectives_core.contract.tokens import Ints, TokenSequence, tokens_from_rows
 from objectives_core.data import numbers, preprocess, raw_rows
 from objectives_core.data.encoder import ChatSettings, Encoder
+from objectives_core.data.images import files, stored
 from objectives_core.data.messages import as_plain_text
 from objectives_core.data.mixture import Source
 from objectives_core.data.part import Part, read_parts
@@ -73,6 +74,7 @@ class TokenDataset:
         self.report = Report.total([part.report for part in self.parts])
         self.longest = max(part.longest for part in self.parts)
         self.has_conversations = any(part.has_conversations for part in self.parts)
+        self.has_images = any(part.image_tokens for part in self.parts)
         self.columns = list(dict.fromkeys(name for part in self.parts for name in part.columns))
         self.fingerprint = self.parts[0].fingerprint
         if len(sources) > 1:
@@ -146,9 +148,7 @@ class TokenDataset:
                 dtype = torch.int64 if is_int else torch.float32
                 values[field.name] = numbers.pad(field, cells, by_reply, dtype, device)
             elif field.kind in (*TOKEN_KINDS, Kind.OTHER_PROMPT):
-                rows = tuple(
-                    tuple(TokenSequence.of(**sequence) for sequence in cell) for cell in cells
-                )
+                rows = tuple(_sequences(record, field.name) for record in records)
                 if field.kind is Kind.PROMPT:
                     pairs = zip(rows, indices, strict=True)
                     rows = tuple((replace(row[0], row=index),) for row, index in pairs)
@@ -165,10 +165,24 @@ class TokenDataset:
         positions: list[int] = self.indices.searchsorted(indices).tolist()
         return positions
 
-    def raw_rows(self, indices: Sequence[int]) -> list[tuple[Any, dict[str, Any]]]:
-        """Return each row's raw prompt (text, messages or None) and columns, by row index."""
-        records = self._records(indices)
-        return [raw_rows.decode(record, trusted=part.private) for part, record in records]
+    def raw_rows(
+        self, indices: Sequence[int], *, open_images: bool = True
+    ) -> list[tuple[Any, dict[str, Any]]]:
+        """Return each row's raw prompt (text, messages or None) and columns, by row index.
+
+        The prompt's images are in the column `images`: as PIL images, or else as `ImageFile`s.
+        """
+        rows, opened = [], cache(files.open_image)  # A group repeats its row.
+        for part, record in self._records(indices):
+            prompt, columns = raw_rows.decode(record, trusted=part.private)
+            if part.image_tokens and (record[stored.OF_PROMPT] or not columns.get("images")):
+                found = stored.prompt_images(record)
+                images = [opened(x.path, x.digest) if open_images else x for x in found]
+                columns["images"] = images
+                if "image" in part.columns and "image" not in columns:
+                    columns["image"] = images[0] if len(images) == 1 else images or None
+            rows.append((prompt, columns))
+        return rows
 
     def retokenize_prompts(self, tokenizer: Any, indices: Sequence[int]) -> list[list[int]]:
         """Tokenise each row's prompt with another tokenizer and its chat template."""
@@ -185,6 +199,12 @@ class TokenDataset:
             except ValueError as error:
                 raise UsageError(f"{self.report.source}, {name_rows([index])}: {error}.") from error
         return prompts
+
+    def row_images(self, index: int) -> list[tuple[str, str]]:
+        """Return the path and digest of each distinct image in a row's tokens."""
+        [(_, record)] = self._records([index])
+        sequences = (x for field in stored.placed_images(record).values() for x in field)
+        return list(dict.fromkeys((x.path, x.digest) for images in sequences for x in images))
 
     def _prompt_ids(self, index: int) -> list[int]:
         [(_, row)] = self._records([index])
@@ -208,6 +228,12 @@ class TokenDataset:
             if (position := part.position_of(index - self.offsets[number])) is not None:
                 return part, position
         raise UsageError(f"No row has the index {index}. Pass on `batch.index`, to `rewards` too.")
+
+
+def _sequences(record: Mapping[str, Any], field: str) -> tuple[TokenSequence, ...]:
+    sequences = [TokenSequence.of(**sequence) for sequence in record[field]]
+    images = stored.placed_images(record).get(field) or [()] * len(sequences)
+    return tuple(replace(s, images=x) for s, x in zip(sequences, images, strict=True))
 
 
 class RowWeights:

@@ -4,7 +4,8 @@ Prompt and reply are tokenised together. A token that merges across the boundary
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,13 @@ from objectives_core.contract.tokens import TokenSequence, common_prefix_length
 from objectives_core.data.adapt import adapt
 from objectives_core.data.chat_checks import ChatChecks
 from objectives_core.data.chat_template import ChatOptions, ChatTemplate
+from objectives_core.data.images.files import ImageFile
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.images.sequences import expand, whole_length
+from objectives_core.data.images.slots import images_of
 from objectives_core.data.messages import (
+    IMAGE_MARK,
+    IMAGES,
     TURN_WEIGHT,
     Conversation,
     is_prefill,
@@ -51,9 +58,18 @@ class ChatSettings:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, *, scoring: bool = False, chat: ChatSettings | None = None
+        self,
+        tokenizer: Any,
+        *,
+        scoring: bool = False,
+        chat: ChatSettings | None = None,
+        images: ImageReader | None = None,
     ) -> None:
-        """`scoring` is for a model with a score head, whose first token needs no context."""
+        """`scoring` is for a model with a score head, whose first token needs no context.
+
+        `images` is for a vision-language model.
+        """
+        self.images, self.processor = images, images.processor if images else None
         self.scoring, self.saw_conversation = scoring, False
         self.settings = chat or ChatSettings()
         self._last_prompt: tuple[str | None, list[int]] = None, []  # Shared by a row's replies.
@@ -71,24 +87,29 @@ class Encoder:
         # A classifier's forward pass skips this token at the end of a sequence.
         self.pad_id: int | None = tokenizer.pad_token_id if scoring else None
 
-    def text(self, prompt: str, reply: str | None) -> Encoded:
+    def text(self, prompt: str, reply: str | None, images: Sequence[ImageFile] = ()) -> Encoded:
         """Tokenise plain text, scoring `reply` and an EOS. With None, tokenise only the prompt."""
+        if images and self.processor:
+            boundary = Span(0, 0, len(prompt))
+            text, [span] = expand(prompt + (reply or ""), [boundary], images, self.processor)
+            prompt, reply = text[: span.end], reply and text[span.end :]
         if prompt != self._last_prompt[0]:
             self._last_prompt = prompt, self._encode_text(prompt)
         prompt_ids = self._last_prompt[1]
         if reply is None:
-            return Encoded(TokenSequence.of(prompt_ids, ()), prompt)
+            return Encoded(self._sequence(prompt_ids, (), images), prompt)
         ids, end = self._encode_text(prompt + reply), self._end
         start = common_prefix_length(prompt_ids, ids)
         if end is not None and (ids[-1:] != [end] or start == len(ids)):
             ids.append(end)
-        return Encoded(TokenSequence.of(ids, range(start, len(ids))), prompt)
+        return Encoded(self._sequence(ids, range(start, len(ids)), images), prompt)
 
     def truncate(self, sequence: TokenSequence, length: int) -> TokenSequence:
-        ids = sequence.ids[:length].copy()
+        ids = sequence.ids[: (length := whole_length(sequence, length))].copy()
         if self._ends_in_sep and sequence.ids[-1] == self._end:
             ids[-1] = sequence.ids[-1]  # An encoder model needs its closing token.
-        return TokenSequence(ids, sequence.scored[sequence.scored < length])
+        images = tuple(image for image in sequence.images if image.end <= length)
+        return TokenSequence(ids, sequence.scored[sequence.scored < length], images=images)
 
     def start_token(self) -> int:
         """Return the token to put before a reply that has no prompt."""
@@ -116,6 +137,9 @@ class Encoder:
             for n, m in enumerate(conversation)
         ]
         conversation, options = adapt(self._template, conversation, options, warn)
+        images = images_of(conversation)
+        if images and self.processor and self.processor.template_slot is None:
+            conversation = _with_placeholders(conversation, self.processor.placeholder)
         if is_prompt and is_prefill(conversation[-1]):
             text = self._turns.prefilled(conversation, options)
         else:
@@ -124,6 +148,8 @@ class Encoder:
         turns = [n for n in replies if is_scored(conversation[n]) != score_all]
         spans = self._turns.spans(conversation, turns, text, options)
         self.checks.run(conversation, options, text, spans, warn)
+        if images and self.processor:
+            text, spans = expand(text, spans, images, self.processor)
 
         ids, scored = self._mask(text, spans, len(conversation))
         if spans and not self.scoring and not self.checks.ends_in_control_token(ids, scored):
@@ -136,7 +162,7 @@ class Encoder:
                 warn(RowWarning.OTHER_PROMPT_TOKENS)
         prefix, suffix = self._missing_special_tokens(ids)
         positions = np.flatnonzero(scored != score_all) + len(prefix)
-        sequence = TokenSequence.of(prefix + ids + suffix, positions)
+        sequence = self._sequence(prefix + ids + suffix, positions, images)
         if not spans:
             return Encoded(sequence, text)
         return Encoded(sequence, text[: spans[0].start], spans[0].turn)
@@ -147,6 +173,12 @@ class Encoder:
         ids = self._encode(self._template.render(adapted))
         prefix, suffix = self._missing_special_tokens(ids)
         return prefix + ids + suffix
+
+    def _sequence(self, ids: list[int], scored: Any, images: Sequence[ImageFile]) -> TokenSequence:
+        sequence = TokenSequence.of(ids, scored)
+        if self.processor is None:
+            return sequence
+        return replace(sequence, images=self.processor.place(ids, images))
 
     def _mask(self, text: str, spans: list[Span], messages: int) -> tuple[list[int], Any]:
         """Tokenise a conversation, and mark the tokens that hold the spans' text."""
@@ -176,10 +208,15 @@ class Encoder:
         return ids, scored
 
     def _missing_special_tokens(self, ids: list[int]) -> tuple[list[int], list[int]]:
-        """Return an encoder model's [CLS] and [SEP], if the chat template left them out."""
-        if self._ends_in_sep and self._end is not None and ids[: len(self._prefix)] != self._prefix:
+        """Return an encoder model's [CLS] and [SEP], if the chat template left them out.
+
+        A vision-language model's processor adds a missing BOS, which LLaVA's template relies on.
+        """
+        if ids[: len(self._prefix)] == self._prefix:
+            return [], []
+        if self._ends_in_sep and self._end is not None:
             return self._prefix, [self._end]
-        return [], []
+        return self._prefix if self.processor else [], []
 
     def _encode(self, text: str) -> list[int]:
         _check_unicode(text)
@@ -188,6 +225,15 @@ class Encoder:
     def _encode_text(self, text: str) -> list[int]:
         ids = self._encode(text)
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+
+
+def _with_placeholders(conversation: Conversation, placeholder: str) -> Conversation:
+    """Write the images into the content, for a chat template that takes only text."""
+    return [
+        {key: value for key, value in message.items() if key != IMAGES}
+        | {"content": message["content"].replace(IMAGE_MARK, placeholder)}
+        for message in conversation
+    ]
 
 
 def _check_unicode(text: str) -> None:

@@ -17,6 +17,9 @@ TURN_WEIGHT = "weight"
 """A parsed assistant message has this key, with the value 0, if it is only context."""
 PREFILL = "prefill length"
 """A message key: this many characters of the content came with the prompt."""
+IMAGES = "images in the content"
+"""A message key: a tuple with the source of each `IMAGE_MARK` in the content, in order."""
+IMAGE_MARK = "\ufdd0"  # Unicode keeps this code point for a program's own use.
 RESULT_LINKS = ("tool_call_id", "name")
 """These keys only tie a tool's result to its call, which the order of the messages does too."""
 
@@ -26,7 +29,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
 }
-_CONTENT_KEYS = ("content", "value", "parts", "refusal")
+CONTENT_KEYS = ("content", "value", "parts", "refusal")
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
 # The names that other trainers give to a turn's weight. torchtune's `masked` is the inverse.
 _WEIGHT_KEYS = (
@@ -34,6 +37,8 @@ _WEIGHT_KEYS = (
     *("train", "training", "trainable", "masked"),
 )
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source", "value", "index")
 _REASONING_PARTS = ("reasoning", "reasoning_text", "thinking")
 # The start of a message or a list of them, written out as JSON or as Python prints it.
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.I)
@@ -137,7 +142,7 @@ def _parse_turn(turn: Any, where: str) -> tuple[str, Conversation]:
         raise ValueError(f"{where} has no 'role' (or 'from')")
     if speaker not in _ROLES:
         raise ValueError(f"{where} has the role '{speaker}'. {suggest(speaker, _ROLES)}")
-    role, content = _ROLES[speaker], _pop_first(rest, _CONTENT_KEYS)
+    role, content = _ROLES[speaker], _pop_first(rest, CONTENT_KEYS)
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if speaker in ("function_call", "tool_call") and not calls:
         calls, content = content, None
@@ -153,6 +158,8 @@ def _parse_turn(turn: Any, where: str) -> tuple[str, Conversation]:
     parts.read(reasoning or "", parts.thoughts)
     calls = [*(calls if isinstance(calls, list) else [calls]), *parts.calls]
     message: Message = {"role": role, "content": "".join(parts.texts)}
+    if parts.images:
+        message[IMAGES] = tuple(parts.images)
     if thought := "".join(parts.thoughts):
         message[REASONING] = thought
     if calls:
@@ -215,7 +222,7 @@ def _add_calls(message: Message, calling: Message, where: str) -> None:
 
 def _is_typed_parts(content: Any) -> bool:
     """Tell content parts from a tool's result that happens to be a list."""
-    media = ("image", "image_url", "audio", "video")
+    media = (*IMAGE_PARTS, "audio", "video")
     return isinstance(content, list) and all(
         isinstance(part, Mapping)
         and (part.get("type") in (*_TEXT_PARTS, *media) or part.keys() == {"text"})
@@ -224,12 +231,13 @@ def _is_typed_parts(content: Any) -> bool:
 
 
 class _Parts:
-    """Sorts the typed parts of a message's content into text, reasoning, calls and results."""
+    """Sorts the typed parts of a message's content into text, images, reasoning and tool use."""
 
     def __init__(self, where: str) -> None:
         self._where = where
         self.texts: list[str] = []
         self.thoughts: list[str] = []
+        self.images: list[Any] = []
         self.calls: list[Any] = []
         self.results: Conversation = []
         self.unread: Message = {}
@@ -255,10 +263,14 @@ class _Parts:
             result = {"role": "tool", "tool_call_id": part.pop("tool_use_id", None)}
             result["content"] = _pop_first(part, ("content", "value")) or ""
             self.results += _parse_turn(result, self._where)[1]
+        elif kind in IMAGE_PARTS:
+            key = next((key for key in _IMAGE_KEYS if key in part), None)
+            self.images.append({key: part.pop(key)} if key == "base64" else key and part.pop(key))
+            self.texts.append(IMAGE_MARK)
         elif kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
             raise ValueError(
-                f"{self._where} has a part of type {kind!r:.40}, but only text, reasoning, tool "
-                "calls and their results can be read; remove it"
+                f"{self._where} has a part of type {kind!r:.40}, but only text, images, "
+                "reasoning, tool calls and their results can be read; remove it"
             )
         elif (text := _pop_first(part, ("text", "value", "content", kind))) is None:
             raise ValueError(f"the content of {self._where} must be text, not {given}")
@@ -290,6 +302,14 @@ def _parse_tool_call(call: Any, where: str) -> dict[str, Any]:
     if "function" not in call and "id" in rest:
         outer["id"] = rest.pop("id")
     return {"type": "function"} | outer | {"function": rest | {"arguments": arguments or {}}}
+
+
+def content_parts(message: Message) -> list[dict[str, Any]]:
+    """Return the content as typed parts, as transformers has them. An image part has no source."""
+    if IMAGES not in message:
+        return [{"type": "text", "text": message["content"]}]
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    return [{"type": "image"} if x == IMAGE_MARK else {"type": "text", "text": x} for x in pieces]
 
 
 def as_plain_text(conversation: Conversation) -> str:

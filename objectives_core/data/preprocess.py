@@ -4,7 +4,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,14 @@ from objectives_core.contract.schema import (
 )
 from objectives_core.data import numbers, raw_rows, unpair
 from objectives_core.data.cache import NotShareableError
-from objectives_core.data.columns import ColumnMap, Formats
+from objectives_core.data.columns import IMAGE_COLUMNS, ColumnMap, Formats
 from objectives_core.data.encoder import ChatSettings, Encoder
+from objectives_core.data.images import slots, stored
+from objectives_core.data.images.files import ImageSetupError
+from objectives_core.data.images.processor import ImageProcessor
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.images.sequences import image_tokens
+from objectives_core.data.images.store import MANIFEST, ImageStore, manifest_line
 from objectives_core.data.pretokenized import Ids, unpack
 from objectives_core.data.readers.rows import Rows
 from objectives_core.data.records import RAW_PROMPT, LengthLimit, make_records, parse_number
@@ -56,6 +62,9 @@ class Options:
     long_rows: str = "cut"
     skip_bad_rows: bool = False
     chat: ChatSettings = field(default_factory=ChatSettings)
+    processor: ImageProcessor | None = None  # Of a vision-language model.
+    max_length_with_images: int | None = None  # If set, image tokens are added to `max_length`.
+    fetch_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,15 +91,39 @@ class Preprocessor:
         self._rows, self._schema, self._tokenizer, self._options = rows, schema, tokenizer, options
         paired = unpair.pair_fields(schema, rows, renames)
         self._fields = paired or schemas.data_fields(schema)  # As the rows have them.
-        self._encoder = Encoder(tokenizer, scoring=options.scoring, chat=options.chat)
-        self._limit = LengthLimit(options.max_length, options.long_rows, tokenizer.bos_token_id)
+        own = {name for field in self._fields for name in (field.name, *field.aliases)}
+        switches = [name for name in IMAGE_COLUMNS if name not in own]
+        # `--column images=` switches both columns off.
+        image_columns = [] if any(renames.get(name) == "" for name in switches) else switches
+        self._images = options.processor and ImageReader(
+            options.processor,
+            ImageStore(rows.name),
+            fetch=options.fetch_images,
+            columns=image_columns,
+        )
+        for name in {*image_columns} & renames.keys() - {*options.other_fields}:
+            if self._images is None:
+                raise UsageError(f"--column {name} has no effect: the model reads only text.")
+        self._encoder = Encoder(
+            tokenizer, scoring=options.scoring, chat=options.chat, images=self._images
+        )
+        self._limit = LengthLimit(
+            options.max_length,
+            options.long_rows,
+            tokenizer.bos_token_id,
+            options.max_length_with_images,
+        )
         self._formats = Formats(self._fields, bool(tokenizer.chat_template))
         self._raw_columns: dict[str, None] = {}  # An ordered set.
         # `--column weight=` switches the weight column off.
         self._weighted = schemas.weight_field(schema) is None and renames.get(WEIGHT) != ""
-        self._renames = {k: v for k, v in renames.items() if (k, v) != (WEIGHT, "")}
+        self._renames = {k: v for k, v in renames.items() if v or k not in (WEIGHT, *switches)}
         self._all_fields = (*self._fields, _WEIGHT_FIELD) if self._weighted else self._fields
-        self._columns = ColumnMap(self._all_fields, self._renames, options.other_fields)
+        self._columns = ColumnMap(
+            self._all_fields,
+            self._renames,
+            [*options.other_fields, *image_columns * bool(self._images)],
+        )
         self._notes: list[str] = []
         self._float_fields, self._entry_shapes = set[str](), dict[str, list[int]]()
         self._outcomes, self._rows_done = self._read(), 0
@@ -101,21 +134,35 @@ class Preprocessor:
             )
             self._notes.append(f"{rows.name}: {unpair.NOTE}")
 
-    def write(self, folder: Path, private: bool, max_rows: int | None = None) -> None:
+    def write(
+        self, folder: Path, private: bool, store: ImageStore, max_rows: int | None = None
+    ) -> None:
         """Write the next `max_rows` kept rows. Only a `private` folder may hold pickles."""
+        with ExitStack() as stack:
+            if self._images:
+                manifest = stack.enter_context((folder / MANIFEST).open("w", encoding="utf-8"))
+                self._images.store, store.spare_folder = store, folder if private else None
+                self._images.on_file = lambda path: manifest.write(manifest_line(path))
+            self._write(folder, private, max_rows)
+
+    def _write(self, folder: Path, private: bool, max_rows: int | None) -> None:
         fields = schemas.data_fields(self._schema)
         types = {field.name: _ARROW_TYPES.get(field.kind, _SEQUENCES) for field in fields}
         hashed = ["index", *types, *[raw_rows.AS_JSON] * self._options.keep_rows]
         types |= raw_rows.FEATURES if self._options.keep_rows else {}
+        types |= dict.fromkeys((stored.PLACED, stored.OF_PROMPT), Value("string"))
         token_fields = [name for name, kind in types.items() if kind is _SEQUENCES]
         report, first_row = Report(self._rows.name, self._options.max_length), self._rows_done
-        indices, weights, longest, highest_id = array("q"), array("f"), 0, 0
+        indices, weights, longest, highest_id, most_image_tokens = array("q"), array("f"), 0, 0, 0
         # Hash the values, not the file, so that a run can resume after Arrow's format changes.
         digest, features = hashlib.sha256(), Features(index=Value("int64"), **types)
         with ArrowWriter(features=features, path=str(folder / TOKENS)) as writer:
             for record in self._take(max_rows, report, weights):
                 indices.append(record["index"])
+                record[stored.PLACED], digests = stored.encode({k: record[k] for k in token_fields})
+                record.setdefault(stored.OF_PROMPT, None)
                 for name in token_fields:
+                    most_image_tokens = max(most_image_tokens, image_tokens(*record[name]))
                     record[name] = [
                         {"ids": s.ids.tolist(), "scored": s.scored.tolist()} for s in record[name]
                     ]
@@ -124,7 +171,7 @@ class Preprocessor:
                 if record.get(raw_rows.AS_PICKLE) and not private:
                     raise NotShareableError
                 writer.write(record)
-                digest.update(repr([record[name] for name in hashed]).encode())
+                digest.update((repr([record[name] for name in hashed]) + digests).encode())
             writer.finalize()
         report.weighted = any(weight != 1 for weight in weights)
         self._finish_report(report)
@@ -135,6 +182,9 @@ class Preprocessor:
         # Not `save_file`, which reports a full disk with no errno.
         (folder / NUMBERS).write_bytes(safetensors.numpy.save(arrays))
         digest.update(weights.tobytes())
+        processor = self._images.processor if self._images and self._images.saw_image else None
+        if processor:  # They may change the pixels, and leave the tokens as they were.
+            digest.update(repr(sorted(processor.options.items())).encode())
         metadata = {
             "fingerprint": digest.hexdigest(),
             "report": report.to_dict(),
@@ -142,6 +192,8 @@ class Preprocessor:
             "longest": longest,
             "highest_id": highest_id,
             "has_conversations": self._encoder.saw_conversation,
+            "image_tokens": most_image_tokens,
+            "processor": processor and processor.identity,
             "columns": list(self._raw_columns),
             "float_fields": sorted(self._float_fields),
             "entry_shapes": self._entry_shapes,
@@ -172,9 +224,13 @@ class Preprocessor:
         rows, had_good_row = self._rows, False
         items = rows.read(self._columns.names, self._renames.values(), self._notes.append)
         for number, (raw, location) in enumerate(items, 1):
+            if self._images:
+                self._images.start_row(rows.folder_of(location))
             try:
                 yield from self._tokenize(raw)
                 had_good_row = True
+            except ImageSetupError:
+                raise
             except SkipRow as skip:
                 yield _Outcome(None, skipped_for=str(skip).rstrip("."))
             except ValueError as error:
@@ -204,6 +260,8 @@ class Preprocessor:
             chat = encoder.settings
             if id_columns and (chat.wrap_text or chat.template_options):
                 warnings.append(_IDS_BESIDE_CHAT)
+            if self._images and (column := self._images.column_of(row)):
+                columns.used.add(column)
             self._check_media(row, values)
             weight = _parse_weight(values[WEIGHT]) if self._weighted else 1
             records = make_records(self._fields, values, row, encoder, self._limit, warnings.append)
@@ -242,16 +300,41 @@ class Preprocessor:
         renamed = {name: raw[name] for name in self._renames.values() if name in raw}
         kept = {k: v for k, v in (renamed | row).items() if not isinstance(v, Ids)}
         self._raw_columns |= dict.fromkeys([*kept, *raw_rows.null_columns(raw)])
-        return raw_rows.encode(prompt, kept, warnings.append)
+        if not (self._images and self._images.row_has_image):
+            return raw_rows.encode(prompt, kept, warnings.append)
+        if isinstance(prompt, list):
+            images = slots.images_of(prompt)
+        else:
+            images = self._images.listed_in(row, warnings.append)
+        # The dataset opens the images for rewards. What they were made from is not kept.
+        sources = [self._renames.get(name) for name in self._images.columns]
+        kept = {
+            name: stored.without_sources(value)
+            for name, value in kept.items()
+            if name not in self._images.columns and (name not in sources or isinstance(value, str))
+        }
+        self._raw_columns["images"] = None
+        encoded = raw_rows.encode(stored.without_sources(prompt), kept, warnings.append)
+        return encoded | {stored.OF_PROMPT: stored.encode_files(images)}
 
     def _check_media(self, row: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         for kind in _MEDIA:
             unread = {kind, f"{kind}s"} & (row.keys() - self._columns.used)
+            if kind == "image" and self._images:
+                continue
             if unread and f"<{kind}>" in str(values):
+                problem = slots.NO_VISION if kind == "image" else f"{kind} cannot be read"
                 raise ValueError(
-                    f"<{kind}> in its text stands for the column '{min(unread)}', but only text is "
-                    f"read, so the model would never see the {kind}"
+                    f"<{kind}> in its text stands for the column '{min(unread)}', so the model "
+                    f"would never see the {kind}: {problem}"
                 )
+            # A vision-language model would be taught to answer without having seen it.
+            for name in sorted(unread - {*self._options.other_fields}) if self._images else ():
+                if not isinstance(row[name], list | str) or row[name]:
+                    raise ValueError(
+                        f"it has the column '{name}', but {kind} cannot be read, only text and "
+                        "images; remove it"
+                    )
 
     def _apply_from_row(self, row: dict[str, Any]) -> dict[str, Any]:
         hook, columns = f"{self._schema.__name__}.from_row", ", ".join(row)

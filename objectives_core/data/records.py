@@ -14,6 +14,7 @@ from objectives_core.contract.schema import ARRAY_KINDS, DataField, Kind
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.data import numbers
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.images.sequences import image_tokens
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.pretokenized import Ids
 from objectives_core.data.replies import Reply, encode_row, join_ids, raw_prompt
@@ -28,6 +29,10 @@ class LengthLimit:
     max_length: int
     long_rows: str  # "cut", "split" or "drop".
     bos_id: int | None
+    with_images: int | None = None  # If set, a row's image tokens are added, up to this length.
+
+    def of(self, *sequences: TokenSequence) -> int:
+        return min(self.max_length + image_tokens(*sequences), self.with_images or self.max_length)
 
 
 def make_records(
@@ -59,7 +64,7 @@ def make_records(
             prompt_field, prompt = name, value
         elif field.kind is Kind.OTHER_PROMPT:
             record[name] = [_encode(encoder, name, value, [], row, warn)[0]]
-            if len(record[name][0].ids) >= limit.max_length:
+            if len(record[name][0].ids) >= limit.of(*record[name]):
                 warn(RowWarning.TOO_LONG)
                 return []
         elif field.kind not in ARRAY_KINDS:
@@ -102,14 +107,19 @@ def _encode(
 ) -> tuple[TokenSequence, list[TokenSequence], Any]:
     """Return the prompt's tokens, each reply's after that prompt, and the prompt untokenised."""
     if isinstance(replies[0][1] if replies else prompt, Ids):
-        return *join_ids(encoder, prompt, [item for _, item in replies], warn), None
+        opening, sequences = join_ids(encoder, prompt, [item for _, item in replies], warn)
+        if images := encoder.images:
+            token = images.processor.image_token_id
+            if images.sources_in(row) or any(token in s.ids for s in (opening, *sequences)):
+                raise ValueError("a row of token ids cannot have images; give it as messages")
+        return opening, sequences, None
     content = None if prompt is None else text_or_conversation(prompt, str(prompt_field))
     texts = [
         Reply(f.name, text_or_conversation(item, f.name), f.kind is Kind.TRANSCRIPT)
         for f, item in replies
     ]
     encoded = encode_row(encoder, content, texts, row, warn)
-    return *encoded, raw_prompt(content, texts, row, encoder.settings)
+    return *encoded, raw_prompt(content, texts, row, encoder.settings, encoder.images)
 
 
 def _with_arrays(
@@ -141,7 +151,7 @@ def _fit(
     limit: LengthLimit,
     warn: Warn,
 ) -> list[Fitted]:
-    max_length = limit.max_length
+    max_length = limit.of(prompt, *sequences)
     is_long = any(len(sequence.ids) > max_length for sequence in sequences)
     if is_long and limit.long_rows == "drop":
         warn(RowWarning.DROPPED_LONG)
@@ -159,13 +169,15 @@ def _fit(
         warn(RowWarning.CUT)
     if is_long and limit.long_rows == "split":
         warn(RowWarning.NOT_SPLIT)
-    if len(truncated) > 1 and all(np.array_equal(truncated[0].ids, s.ids) for s in truncated):
+    if len(truncated) > 1 and all(
+        np.array_equal(truncated[0].content, s.content) for s in truncated
+    ):
         warn(RowWarning.IDENTICAL)
     return [(prompt, truncated)]
 
 
 def _scores_all(sequence: TokenSequence) -> bool:
-    return np.array_equal(sequence.scored, np.arange(1, len(sequence.ids)))
+    return not sequence.images and np.array_equal(sequence.scored, np.arange(1, len(sequence.ids)))
 
 
 def _pieces(document: TokenSequence, limit: LengthLimit) -> Iterator[Fitted]:

@@ -1,15 +1,19 @@
 """Join a row's prompt to each of its replies, finding the prompt where it is implicit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from objectives_core.contract.tokens import Ints, TokenSequence, common_prefix_length
+from objectives_core.contract.tokens import TokenSequence, common_prefix_length
 from objectives_core.data.chat_template import ChatOptions
 from objectives_core.data.encoder import ChatSettings, Encoded, Encoder
+from objectives_core.data.images import slots
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.images.sequences import unscore_images
 from objectives_core.data.messages import (
+    IMAGE_MARK,
     PREFILL,
     Conversation,
     is_prefill,
@@ -57,38 +61,47 @@ def encode_row(
             warn(RowWarning.REPEATS_PROMPT)
         if score_all:
             prompt, texts = "", [f"{prompt or ''}{texts[0]}"]
-        encoded = [encoder.text(prompt or "", text) for text in texts or (None,)]
-    sequences = [item.sequence for item in encoded]
+        placed = (
+            slots.in_text(prompt or "", x, row, encoder.images, warn) for x in texts or [None]
+        )
+        encoded = [encoder.text(*arguments) for arguments in placed]
+    sequences = [unscore_images(item.sequence, encoder.processor) for item in encoded]
     if not replies:
-        return _as_prompt(sequences[0].ids), []
+        return _as_prompt(sequences[0]), []
     if not all(len(sequence.scored) for sequence in sequences):
         if is_chat:  # Every turn has weight 0.
-            return _as_prompt(sequences[0].ids), sequences
+            return _as_prompt(sequences[0]), sequences
         raise ValueError("a reply has no tokens, and the tokenizer has no EOS to end it with")
 
     if prompt is None and len(texts) == len(replies) > 1:
-        sequences = _score_after_common_prefix([sequence.ids for sequence in sequences])
+        sequences = _score_after_common_prefix(sequences)
     boundary = _prompt_length(sequences)
     if _share_a_prompt(encoded):
         # One reply may merge with the prompt's last token, or skip a tag that the generation
         # prompt opens. Score all replies from the same position.
         sequences = [
-            TokenSequence(s.ids, np.concatenate([np.arange(boundary, s.scored[0]), s.scored]))
+            replace(s, scored=np.concatenate([np.arange(boundary, s.scored[0]), s.scored]))
             for s in sequences
         ]
+    sequences = [unscore_images(sequence, encoder.processor) for sequence in sequences]
     return _ensure_context(
         encoder, sequences, score_all or (len(replies) == 1 and not prompt), warn
     )
 
 
 def raw_prompt(
-    prompt: Prompt, replies: list[Reply], row: Mapping[str, Any], chat: ChatSettings | None = None
+    prompt: Prompt,
+    replies: list[Reply],
+    row: Mapping[str, Any],
+    chat: ChatSettings | None = None,
+    images: ImageReader | None = None,
 ) -> Prompt:
     """Return the prompt untokenised: in a conversation, the messages before the first reply."""
     chat = chat or ChatSettings()
     if not _is_chat(prompt, replies, chat):
         return prompt
     (whole, *_), first = _conversations(prompt, replies, lambda _: None)
+    whole = slots.in_conversation(whole, row, images, lambda _: None)
     end = next((n for n in range(first, len(whole)) if is_scored(whole[n])), len(whole))
     is_continued = any(PREFILL in m for m in whole[end : end + 1])
     prefill = prompt[-1:] if isinstance(prompt, list) and is_continued else []
@@ -115,7 +128,7 @@ def join_ids(
     """Do what `encode_row` does for pre-tokenised ids. No BOS or EOS is added."""
     opening = np.empty(0, np.int64) if prompt is None else prompt.ids
     if not replies:
-        return _as_prompt(opening), []
+        return _as_prompt(TokenSequence(opening, opening[:0])), []
     if len(opening) and all(common_prefix_length(opening, r.ids) == len(opening) for r in replies):
         if all(reply.scored is not None for reply in replies):
             opening = opening[:0]  # The replies are whole sequences, with their own loss masks.
@@ -129,24 +142,27 @@ def join_ids(
         for reply in replies
     ]
     if not all(len(sequence.scored) for sequence in sequences):
-        return _as_prompt(opening), sequences
+        return _as_prompt(sequences[0], len(opening)), sequences
     has_mask = any(reply.scored is not None for reply in replies)
     if encoder.settings.train_on == "all" and len(replies) == 1 and not has_mask:
-        sequences = [_as_prompt(sequences[0].ids)]
+        sequences = [_as_prompt(sequences[0])]
     if prompt is None and len(replies) > 1 and not has_mask:
-        sequences = _score_after_common_prefix([sequence.ids for sequence in sequences])
+        sequences = _score_after_common_prefix(sequences)
     return _ensure_context(encoder, sequences, len(replies) == 1 or has_mask, warn)
 
 
-def _score_after_common_prefix(texts: list[Ints]) -> list[TokenSequence]:
+def _score_after_common_prefix(texts: list[TokenSequence]) -> list[TokenSequence]:
     """Take the common prefix as the prompt, leaving each text at least one token to score."""
-    boundary = min(min(common_prefix_length(texts[0], ids), len(ids) - 1) for ids in texts)
-    return [TokenSequence(ids, np.arange(boundary, len(ids))) for ids in texts]
+    boundary = min(
+        min(common_prefix_length(texts[0].content, s.content), len(s.ids) - 1) for s in texts
+    )
+    return [replace(s, scored=np.arange(boundary, len(s.ids))) for s in texts]
 
 
 def _prompt_length(sequences: list[TokenSequence]) -> int:
     return min(
-        min(common_prefix_length(sequences[0].ids, s.ids), int(s.scored[0])) for s in sequences
+        min(common_prefix_length(sequences[0].content, s.content), int(s.scored[0]))
+        for s in sequences
     )
 
 
@@ -155,30 +171,41 @@ def _ensure_context(
 ) -> tuple[TokenSequence, list[TokenSequence]]:
     """Handle a scored first token, which nothing predicts: unscore it, or prepend a BOS."""
     if boundary := _prompt_length(sequences):
-        return _as_prompt(sequences[0].ids[:boundary]), sequences
+        return _as_prompt(sequences[0], boundary), sequences
     if all(sequence.scored[0] > 0 for sequence in sequences):
-        return _as_prompt(sequences[0].ids[:0]), sequences
+        return _as_prompt(sequences[0], 0), sequences
     if is_document or encoder.scoring:  # In a reply, the first token may be all that matters.
-        sequences = [TokenSequence(s.ids, s.scored[s.scored > 0]) for s in sequences]
+        sequences = [replace(s, scored=s.scored[s.scored > 0]) for s in sequences]
     else:
         warn(RowWarning.EMPTY_PROMPT)
         start = encoder.start_token()
-        sequences = [TokenSequence(np.insert(s.ids, 0, start), s.scored + 1) for s in sequences]
+        sequences = [_prepend(start, s) for s in sequences]
     shared = all(sequence.ids[0] == sequences[0].ids[0] for sequence in sequences)
-    return _as_prompt(sequences[0].ids[: int(shared)]), sequences
+    return _as_prompt(sequences[0], int(shared)), sequences
+
+
+def _prepend(token: int, sequence: TokenSequence) -> TokenSequence:
+    images = tuple(replace(x, start=x.start + 1, end=x.end + 1) for x in sequence.images)
+    return TokenSequence(np.insert(sequence.ids, 0, token), sequence.scored + 1, images=images)
 
 
 def _share_a_prompt(encoded: list[Encoded]) -> bool:
+    def images(sequence: TokenSequence) -> list[str]:
+        return [image.digest for image in sequence.images if image.end <= sequence.scored[0]]
+
     shortest = min(encoded, key=lambda item: len(item.prompt_text))
     return all(
         item.prompt_turns == shortest.prompt_turns
         and item.prompt_text.startswith(shortest.prompt_text)
+        and images(item.sequence) == images(shortest.sequence)
         for item in encoded
     )
 
 
-def _as_prompt(ids: Any) -> TokenSequence:
-    return TokenSequence(ids, np.arange(len(ids)))
+def _as_prompt(sequence: TokenSequence, length: int | None = None) -> TokenSequence:
+    ids = sequence.ids[:length]
+    images = tuple(image for image in sequence.images if image.end <= len(ids))
+    return TokenSequence(ids, np.arange(len(ids)), images=images)
 
 
 def chat_options(row: Mapping[str, Any], chat: ChatSettings) -> ChatOptions:
@@ -205,6 +232,7 @@ def _encode_chat(
     conversations, first_reply = _conversations(prompt, replies, warn)
     encoded = []
     for messages in conversations:
+        messages = slots.in_conversation(messages, row, encoder.images, warn)
         system = _system_turn(row.get("system"), messages, chat, warn)
         first = first_reply + len(system)
         encoded.append(encoder.chat(system + messages, first, options, warn, score_all=score_all))
@@ -268,10 +296,14 @@ def _conversations(
 
 def _contains_prompt(prompt: str | Conversation, turns: Conversation) -> bool:
     """Detect a prompt column that only quotes a user message of the conversation."""
+
+    def words(text: str) -> str:
+        return text.replace(IMAGE_MARK, "").strip()
+
     return (
         isinstance(prompt, str)
         and turns[0]["role"] != "assistant"
-        and any(m["role"] == "user" and m["content"].strip() == prompt.strip() for m in turns)
+        and any(m["role"] == "user" and words(m["content"]) == words(prompt) for m in turns)
     )
 
 

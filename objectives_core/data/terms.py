@@ -11,7 +11,7 @@ import torch
 from objectives_core.contract.objective import Objective, row_schema
 from objectives_core.contract.schema import WEIGHT, Schema, data_fields
 from objectives_core.contract.sums import Combination, Numbers, term_labels, terms_of
-from objectives_core.data.columns import ColumnMap
+from objectives_core.data.columns import IMAGE_COLUMNS, ColumnMap
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.data.mixture import Source, is_spelt_out, open_sources
 from objectives_core.errors import UsageError, suggest
@@ -68,7 +68,11 @@ def open_by_terms(
         return open_sources(shared, renames, known_columns=known, **options)
     for numbers, own_data in sorted(groups.items()):
         known = known_columns(objective.schema_of(numbers))
-        own = {field: column for field, column in renames.items() if field in (*known, WEIGHT)}
+        own = {
+            field: column
+            for field, column in renames.items()
+            if field in (*known, WEIGHT, *IMAGE_COLUMNS)
+        }
         opened = open_sources(
             own_data, own, known_columns=known, **options | {"spare_renames": True}
         )

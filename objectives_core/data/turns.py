@@ -22,12 +22,12 @@ from objectives_core.data.chat_template import (
     ChatTemplate,
     tool_round,
 )
-from objectives_core.data.messages import PREFILL, REASONING, Conversation, Message
+from objectives_core.data.messages import IMAGE_MARK, PREFILL, REASONING, Conversation, Message
 
 MAX_QUADRATIC_MESSAGES = 500
 _SHORT = 12  # Up to this many messages, a window is all of them.
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_PIECE = re.compile(rf"(?P<markup>{TAG.pattern}|/\w+|\s)|\w+|.")
+_PIECE = re.compile(rf"(?P<markup>{TAG.pattern}|/\w+|\s|{IMAGE_MARK})|\w+|.")
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,7 @@ class _Search:
 
     def _mark(self, message: Message, number: int, in_blank: tuple[str, ...]) -> Message:
         content, calls, word = message["content"], message.get("tool_calls"), self._word
-        if content.strip() or (message["role"] in in_blank and not calls):
+        if content.replace(IMAGE_MARK, "").strip() or (message["role"] in in_blank and not calls):
             marked = _insert(content, _anchor_offset(content), f"{word}{2 * number}q")
             message = message | {"content": marked}
         if calls:

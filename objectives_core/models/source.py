@@ -32,7 +32,7 @@ class ModelSource:
     includes_base: bool = False
     """Whether the adapter's folder also holds the base model's weights."""
     tokenizer: Any = None
-    """The tokenizer of a `(model, tokenizer)` pair, if the caller passed one."""
+    """The tokenizer or processor of a `(model, tokenizer)` pair, if the caller passed one."""
     commit: str | None = None
     """The hub commit of the weights: for an adapter, of its base. None if they are local."""
     adapter_commit: str | None = None
@@ -93,7 +93,8 @@ def find_model(
 ) -> ModelSource:
     """`commit` is that of a hub name, if it is known already."""
     hub = hub or Hub()
-    if isinstance(source, tuple) and len(source) == 2 and hasattr(source[1], "get_vocab"):
+    is_pair = isinstance(source, tuple) and len(source) == 2
+    if is_pair and hasattr(getattr(source[1], "tokenizer", source[1]), "get_vocab"):
         return replace(find_model(source[0], flag, needs, hub), tokenizer=source[1])
     if isinstance(source, nn.Module) and hasattr(source, "get_output_embeddings"):
         name = str(getattr(source, "name_or_path", ""))
@@ -162,6 +163,7 @@ def _check_architecture(model: ModelSource, flag: str) -> None:
     else:
         wanted = "a causal language model"
         fits = loaded is not None or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        fits = fits or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         fits = fits or _brings_class(model, flag, "AutoModelForCausalLM")
         classes = [type(unwrap_peft(loaded)).__name__] if loaded else config.architectures or []
         if model.adapter_task == "SEQ_CLS" or any(n.endswith("Classification") for n in classes):

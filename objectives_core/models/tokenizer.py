@@ -12,18 +12,21 @@ from transformers import AutoTokenizer
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.errors import UsageError, as_usage_error
 from objectives_core.models.hub import Hub, UntrustedCodeError, reading
+from objectives_core.models.processor import as_tokenizer, image_token_id, with_processor_template
 from objectives_core.models.source import ModelSource, locate_folder
 
 
 def own_tokenizer(model: ModelSource) -> Any:
     """Return the tokenizer passed or saved with a model or its base, or None."""
     if model.tokenizer is not None:
-        return model.tokenizer
+        return as_tokenizer(model.tokenizer)
     hub = Hub(model.trust_remote_code)
     for name, commit in ((model.name, model.own_commit), (model.adapter_base, model.commit)):
         try:
             if name:
-                return _load_tokenizer(name, "The tokenizer of", hub, commit)
+                tokenizer = _load_tokenizer(name, "The tokenizer of", hub, commit)
+                sees = image_token_id(model.config) is not None
+                return with_processor_template(tokenizer, name, commit) if sees else tokenizer
         except UntrustedCodeError:
             raise
         except UsageError:
@@ -41,6 +44,7 @@ def require_tokenizer(model: ModelSource, flag: str) -> Any:
 
 
 def find_tokenizer(model: ModelSource, tokenizer: Any, chat_template: str | None, hub: Hub) -> Any:
+    tokenizer = as_tokenizer(tokenizer)
     if isinstance(tokenizer, str):
         tokenizer = _load_tokenizer(tokenizer, "--tokenizer", hub)
     elif tokenizer is None and (tokenizer := own_tokenizer(model)) is None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from objectives_core import registry
@@ -11,8 +10,11 @@ from objectives_core.config.settings import EvalSettings, GenerateSettings
 from objectives_core.contract.objective import POLICY, Objective
 from objectives_core.contract.randomness import seed_streams, seed_torch
 from objectives_core.contract.schema import Prompt, Schema
-from objectives_core.contract.tokens import Tokens
+from objectives_core.contract.tokens import TokenSequence, tokens_from_rows
 from objectives_core.data.encoder import ChatSettings, Encoder
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.images.sequences import image_tokens
+from objectives_core.data.images.store import ImageStore
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.replies import encode_row
 from objectives_core.errors import UsageError
@@ -40,6 +42,7 @@ class _Autoregressive(Objective):
 def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     """Return the model's reply to `prompt`, which is text or a list of messages.
 
+    `image` is a path or a PIL image, or a list of them.
     The options are the flags of `objectives generate`, with underscores.
     """
     settings = GenerateSettings.of(model=model, prompt=prompt, **options)
@@ -50,7 +53,9 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
     spec = RunSpec.policy_only(objective, eval_settings, Process(console, device))
-    ids = _prompt_ids(settings, spec, record)
+    store, fetch = ImageStore("--image"), settings.fetch_images
+    images = spec.processor and ImageReader(spec.processor, store, fetch=fetch)
+    sequence = _encode_prompt(settings, spec, record, images)
 
     with explained(spec, settings), during(Phase.LOADING):
         engine = build_engine(spec)
@@ -63,7 +68,7 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
         seed_streams(settings.seed),
     ):
         (reply,) = objective.generate(
-            Tokens([ids], [[True] * len(ids)], device=device),
+            tokens_from_rows(((sequence,),), grouped=False, device=device),
             models[POLICY],
             max_new_tokens=settings.max_new_tokens,
             temperature=settings.temperature,
@@ -73,7 +78,7 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     else:
         limit = "--max-new-tokens" if len(reply) >= settings.max_new_tokens else "--max-length"
         console.warn(f"The reply was cut at {limit}, after {len(reply)} tokens.")
-    return decode_reply(spec.tokenizer, ids, reply)
+    return decode_reply(spec.tokenizer, sequence.ids.tolist(), reply)
 
 
 def _find_objective(settings: GenerateSettings, record: RunRecord | None) -> Objective:
@@ -111,9 +116,14 @@ def _chat_settings(settings: GenerateSettings, record: RunRecord | None) -> Chat
     return ChatSettings(trained.get("system_prompt") if system is None else system, options)
 
 
-def _prompt_ids(
-    settings: GenerateSettings, spec: RunSpec[EvalSettings], record: RunRecord | None
-) -> list[int]:
+def _encode_prompt(
+    settings: GenerateSettings,
+    spec: RunSpec[EvalSettings],
+    record: RunRecord | None,
+    images: ImageReader | None,
+) -> TokenSequence:
+    if settings.image and images is None:
+        raise UsageError(f"--image cannot be shown: {spec.models[POLICY].label} reads only text.")
     prompt, chat = settings.prompt, _chat_settings(settings, record)
     use_template = settings.chat == "on" or bool(settings.system_prompt)
     if settings.chat == "auto" and not use_template and spec.tokenizer.chat_template:
@@ -126,18 +136,21 @@ def _prompt_ids(
         content = prompt if isinstance(prompt, str) else text_or_conversation(prompt, "prompt")
         if use_template and isinstance(content, str):
             content = [{"role": "user", "content": content}]
-        encoder = Encoder(spec.tokenizer, chat=chat)
+        encoder = Encoder(spec.tokenizer, chat=chat, images=images)
         remarks: list[Any] = []
-        ids = encode_row(encoder, content, [], {}, remarks.append)[0].ids
-        ids = ids if len(ids) else np.array([encoder.start_token()])
+        row = {"images": settings.image or None}
+        sequence = encode_row(encoder, content, [], row, remarks.append)[0]
+        sequence = sequence if len(sequence.ids) else TokenSequence.of([encoder.start_token()], [0])
     except ValueError as error:
         raise UsageError(f"--prompt: {str(error).rstrip('.')}.") from error
     for remark in dict.fromkeys(remarks) if isinstance(content, list) else ():
         spec.process.console.warn(f"--prompt is a conversation {getattr(remark, 'value', remark)}.")
-    if len(ids) >= spec.max_length:
+    if sequence.images:
+        spec.expect_images(image_tokens(sequence), "--prompt")
+    if len(ids := sequence.ids) >= spec.max_length:
         raise UsageError(
             f"--prompt has {len(ids)} tokens, which leaves no room under --max-length "
             f"{spec.max_length}."
         )
     check_fits(spec.models[POLICY], len(ids), int(ids.max()))
-    return list(map(int, ids))
+    return sequence

@@ -3,6 +3,7 @@
 Every command sets up the same way: `RunSpec.resolve`, `RunSpec.read`, then `build_engine`.
 """
 
+import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -35,6 +36,7 @@ from objectives_core.contract.setup import Following, ModelRequirements, Setup
 from objectives_core.contract.sums import terms_of
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.data.encoder import ChatSettings
+from objectives_core.data.images.processor import ImageProcessor
 from objectives_core.data.mixture import has_several
 from objectives_core.data.part import Part, stream_window
 from objectives_core.data.preprocess import Options
@@ -44,6 +46,7 @@ from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.errors import UsageError
 from objectives_core.models.hardware import choose_device
 from objectives_core.models.hub import Hub
+from objectives_core.models.processor import find_processor, image_token_id
 from objectives_core.models.source import (
     ModelSource,
     check_fits,
@@ -99,6 +102,8 @@ class RunSpec(Generic[S]):
     tokenizer: Any
     own_tokenizers: dict[str, Any]
     """By role, for the models that do not read the policy's token ids."""
+    processor: ImageProcessor | None = None
+    """None if the policy reads only text. It loads nothing until it is used."""
     rewards: tuple[Reward, ...] = ()
     eval_metrics: EvalMetrics | None = None
     evaluates_own_run: bool = False
@@ -174,11 +179,17 @@ class RunSpec(Generic[S]):
 
     @property
     def max_length(self) -> int:
+        """By default it makes room for the images of the data that has been read."""
+        return self.length_with(self.models[POLICY].needs.image_tokens)
+
+    def length_with(self, image_tokens: int) -> int:
         limits = [position_limit(model.config) for model in self._models_reading_data]
         if self.models[POLICY].needs.score_head:
             # Some encoders start counting positions at 2, which only their tokenizer shows.
             limits.append(self.tokenizer.model_max_length)
-        return self.settings.max_length or min([DEFAULT_MAX_LENGTH, *filter(None, limits)])
+        return self.settings.max_length or min(
+            [DEFAULT_MAX_LENGTH + image_tokens, *filter(None, limits)]
+        )
 
     def read(
         self,
@@ -218,13 +229,16 @@ class RunSpec(Generic[S]):
             console.warn("Shares have no effect on held-out data, where each row counts once.")
             sources = [replace(source, share=None) for source in sources]
         options = Options(
-            self.max_length,
+            self.length_with(0),
             scoring=self.models[POLICY].needs.score_head,
             keep_rows=bool(self.rewards or self.own_tokenizers or self.episodes),
             other_fields=other_fields,
             long_rows=settings.long_rows,
             skip_bad_rows=settings.skip_bad_rows,
             chat=self.chat,
+            processor=self.processor,
+            max_length_with_images=self.length_with(sys.maxsize),
+            fetch_images=settings.fetch_images,
         )
         if rows_needed and not window:
             window = stream_window(rows_needed, getattr(settings, "batch_size", 1))
@@ -251,8 +265,28 @@ class RunSpec(Generic[S]):
         self.process.dist.require_same(dataset.fingerprint, "data")
         return dataset
 
+    def expect_images(self, image_tokens: int, subject: str) -> None:
+        """Have every model load its vision tower. Call this before `build_engine`."""
+        assert self.processor is not None
+        for role, model in self.models.items():
+            is_same = image_token_id(model.config) == self.processor.image_token_id
+            if role in self.own_tokenizers or not is_same:
+                raise UsageError(
+                    f"{subject} has images, which the {role}, {model.label}, cannot be shown. "
+                    "Use a vision-language model with the policy's tokenizer."
+                )
+            model.needs.images = True
+            model.needs.image_tokens = max(model.needs.image_tokens, image_tokens)
+
     def _check_part(self, part: Part) -> None:
         """Check and report a source, or one window of a stream."""
+        if part.image_tokens and not part.first_row:
+            self.expect_images(part.image_tokens, part.report.source)
+        elif part.image_tokens and not self.models[POLICY].needs.images:
+            raise UsageError(
+                f"{part.report.source} has its first image after row {part.first_row:,}, but the "
+                "model was set up for text. Move a row with an image to the start of the stream."
+            )
         for model in self._models_reading_data:
             check_fits(model, part.longest, part.highest_id)
         for line in part.report.lines():
@@ -305,8 +339,8 @@ def _recorded_reference(
 
 def _tokenizers(
     models: dict[str, ModelSource], settings: DataSettings, hub: Hub, warn: Callable[[str], None]
-) -> tuple[Any, Any]:
-    """Return the run's tokenizer, and by role those of the models that keep their own."""
+) -> tuple[Any, Any, ImageProcessor | None]:
+    """Return the run's tokenizer, by role those that models keep, and the image processor."""
     tokenizer = find_tokenizer(models[POLICY], settings.tokenizer, settings.chat_template, hub)
     own = {}
     for role, model in models.items():
@@ -316,7 +350,11 @@ def _tokenizers(
             check_same_tokens(model, tokenizer, role)
     tokenizer = with_end_token(tokenizer, models, settings, warn)
     stops = stop_ids(tokenizer, models[POLICY].config.get_text_config())
-    return add_required_tokens(tokenizer, (model.needs for model in models.values()), stops), own
+    tokenizer = add_required_tokens(tokenizer, (model.needs for model in models.values()), stops)
+    policy, options = models[POLICY], settings.processor_option
+    if image_token_id(policy.config) is not None and (record := find_record(policy.name)):
+        options = (record.settings.get("processor_option") or {}) | options
+    return tokenizer, own, find_processor(policy, tokenizer, settings.tokenizer, options)
 
 
 def _find_rewards(

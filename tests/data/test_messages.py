@@ -64,7 +64,7 @@ def test_other_shapes_equal_the_standard_one(given, standard):
 @pytest.mark.parametrize(
     ("message", "error"),
     [
-        (assistant([{"type": "image", "text": "a.png"}]), "part of type 'image'"),
+        (assistant([{"type": "audio", "text": "a.wav"}]), "part of type 'audio'"),
         (assistant([{"type": "text"}]), "must be text"),
         (assistant("A") | {"weight": 0.5}, "either scored or not"),
     ],

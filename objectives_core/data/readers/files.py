@@ -12,7 +12,7 @@ from pathlib import Path
 from objectives_core.data.readers.delimited import Delimited
 from objectives_core.data.readers.json_rows import json_rows
 from objectives_core.data.readers.rows import Items, Rows, files_identity
-from objectives_core.data.readers.tables import parquet_rows, rows_by_datasets
+from objectives_core.data.readers.tables import image_columns, parquet_rows, rows_by_datasets
 from objectives_core.errors import UsageError
 from objectives_core.textfile import Note, TextFile
 
@@ -34,9 +34,9 @@ def from_files(name: str, paths: list[Path], stream: bool, max_chars: int) -> Ro
         for path in paths:
             suffix = suffix_of(path)
             if suffix == ".parquet":
-                rows = parquet_rows(path, note)
+                rows = parquet_rows(path, note, image_columns(names, renamed))
             elif suffix in _READ_BY_DATASETS:
-                rows = rows_by_datasets(path, note)
+                rows = rows_by_datasets(path, note, image_columns(names, renamed))
             elif "json" in suffix:
                 rows = json_rows(open_text(path), max_chars)
             else:

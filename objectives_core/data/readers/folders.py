@@ -22,6 +22,7 @@ _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|citation|requirements)(\.\w+)?|(config|dataset_infos?)\.json",
     re.IGNORECASE,
 )
+_IMAGE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 _CARD_WITH_CONFIGS = re.compile(rb"\s*---\s*\n((?!---).*\n)*?configs:")
 Splits = dict[str, list[Path]]
 
@@ -46,7 +47,8 @@ def from_folder(
         warnings.append(
             f"{name}: read as '{split}' too, for naming no split: {name_files(unnamed)}."
         )
-    if left_out := [path for path in files if os.path.abspath(path) not in used]:
+    others = (path for path in files if not _IMAGE.fullmatch(path.suffix))  # Rows name those.
+    if left_out := [path for path in others if os.path.abspath(path) not in used]:
         warnings.append(f"{name}: files not read: {name_files(left_out)}.")
     chosen["warnings"] += tuple(warnings)
     return replace(from_files(chosen["name"], splits[split], stream, max_chars), **chosen)

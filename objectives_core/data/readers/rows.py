@@ -36,6 +36,12 @@ class Rows:
     def whole_files(self) -> tuple[Path, ...]:
         return () if self.is_subset else self.files
 
+    def folder_of(self, location: str) -> Path:
+        """Return the folder of the file that holds a row, given the location that `read` gave."""
+        if len(self.files) > 1:
+            return Path(location.rpartition(", ")[0]).parent
+        return self.files[0].parent if self.files else Path()
+
     def first_columns(self, names: Collection[str], renamed: Collection[str]) -> set[str]:
         """Return the columns that the first rows have."""
         rows = islice(self.read(names, renamed, lambda _: None), _PEEKED_ROWS)

@@ -11,11 +11,14 @@ from typing import Any
 import datasets
 import pyarrow.parquet
 
+from objectives_core.data.columns import IMAGE_COLUMNS, normalize_name
+from objectives_core.data.messages import CONTENT_KEYS
 from objectives_core.data.readers.rows import Items, Rows, choose_split, files_identity
 from objectives_core.errors import UsageError, as_usage_error
 from objectives_core.textfile import Note
 
 _STREAMS = (datasets.IterableDataset, datasets.IterableDatasetDict)
+_IMAGE_BATCH = 64  # Rows that are in memory at a time.
 DATASET_TYPES = (datasets.Dataset, datasets.DatasetDict, *_STREAMS)
 
 
@@ -44,10 +47,10 @@ def from_dataset(dataset: Any, name: str, held_out: bool, split: str = "") -> Ro
     # `with_transform` is a format. The other formats only change the type of the values.
     transformed = not streamed and dataset.format["type"] == "custom"
 
-    def read(_: Collection[str], __: Collection[str], note: Note) -> Items:
+    def read(names: Collection[str], renamed: Collection[str], note: Note) -> Items:
         nulls = _Nulls(name, note)
         with as_usage_error(f"{name} cannot be read", OSError, ValueError, pyarrow.ArrowException):
-            rows = dataset if transformed else dataset.with_format(None)
+            rows = dataset if transformed else _undecoded(dataset, image_columns(names, renamed))
             yield from ((nulls.drop(row), "") for row in rows)
 
     def identity() -> str | None:
@@ -60,24 +63,55 @@ def from_dataset(dataset: Any, name: str, held_out: bool, split: str = "") -> Ro
     return Rows(name, read, identity, streamed, length=None if streamed else len(dataset))
 
 
-def parquet_rows(path: Path, note: Note) -> Iterator[tuple[Any, int | None]]:
+def parquet_rows(
+    path: Path, note: Note, images: Collection[str] = ()
+) -> Iterator[tuple[Any, int | None]]:
     explain_errors = as_usage_error(f"{path} cannot be read", OSError, pyarrow.ArrowException)
     nulls = _Nulls(str(path), note)
     # With the defaults, pyarrow holds on to all of the file that it has read.
     options = {"pre_buffer": False, "buffer_size": 1 << 20}
     with explain_errors, pyarrow.parquet.ParquetFile(path, **options) as file:
-        for batch in file.iter_batches(batch_size=1000):
+        for batch in file.iter_batches(batch_size=_IMAGE_BATCH if images else 1000):
             # Through `datasets`, which decodes the features that it wrote, such as Json.
             dataset = datasets.Dataset(pyarrow.Table.from_batches([batch]))
-            yield from ((nulls.drop(row), None) for row in dataset)
+            yield from ((nulls.drop(row), None) for row in _undecoded(dataset, images))
 
 
-def rows_by_datasets(path: Path, note: Note) -> Iterator[tuple[Any, int | None]]:
+def rows_by_datasets(
+    path: Path, note: Note, images: Collection[str] = ()
+) -> Iterator[tuple[Any, int | None]]:
     """Stream one file, as the library's cache would miss a change that keeps its mtime."""
     nulls, pattern = _Nulls(str(path), note), glob.escape(path.name)
     with as_usage_error(f"{path} cannot be read", Exception):
         rows = load_dataset(str(path.parent.absolute()), "", True, pattern)["train"]
-        yield from ((nulls.drop(row), None) for row in rows)
+        yield from ((nulls.drop(row), None) for row in _undecoded(rows, images))
+
+
+def image_columns(names: Collection[str], renamed: Collection[str]) -> set[str]:
+    """Return the columns that may hold a row's images: none, unless the model takes images."""
+    reads_images = all(name in names for name in IMAGE_COLUMNS)
+    return {*map(normalize_name, (*IMAGE_COLUMNS, *renamed))} if reads_images else set()
+
+
+def _undecoded(dataset: Any, images: Collection[str]) -> Any:
+    """Leave the images in these columns, and in messages, as the bytes or paths that are stored.
+
+    `datasets` would download those at URLs, and fail on a bad one without naming its row.
+    """
+
+    def switch_off(feature: Any, is_read: bool) -> None:
+        if isinstance(feature, datasets.Image) and is_read:
+            feature.decode = False
+        elif isinstance(feature, Mapping):
+            for key, inner in feature.items():
+                switch_off(inner, is_read or key in CONTENT_KEYS)
+        elif hasattr(feature, "feature"):
+            switch_off(feature.feature, is_read)
+
+    dataset = dataset.with_format(None)  # A copy, with features of its own.
+    for name, feature in (dataset.info.features or {}).items() if images else ():
+        switch_off(feature, normalize_name(name) in images)
+    return dataset
 
 
 class _WithoutNulls(dict[Any, Any]):

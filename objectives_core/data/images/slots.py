@@ -1,0 +1,123 @@
+"""Decide where a row's images stand: at typed parts, at markers in the text, or else first."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from objectives_core.data.images.files import ImageFile
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.messages import IMAGE_MARK, IMAGES, Conversation, Message
+from objectives_core.data.report import Warn
+
+MARKER = "<image>"
+NO_VISION = "the model reads only text. Use a vision-language model"
+_LONE_MARKER = f"with {MARKER} in the text but no image, so that it is read as text"
+
+
+def in_conversation(
+    conversation: Conversation, row: Mapping[str, Any], reader: ImageReader | None, warn: Warn
+) -> Conversation:
+    """Return the messages with an `ImageFile` for each image, in a part or in the row's column."""
+    sources = [source for message in conversation for source in message.get(IMAGES, ())]
+    if reader is None:
+        if sources:
+            raise ValueError(f"it has an image, but {NO_VISION}")
+        return conversation
+    listed = reader.listed_in(row, warn)
+    if not sources and not listed:
+        _check_no_marker("\n".join(m["content"] for m in conversation), row, reader, warn)
+        return conversation
+    if not sources:
+        conversation = _marked(conversation, len(listed), reader)
+        sources = [source for message in conversation for source in message.get(IMAGES, ())]
+    found, result = iter(_fill(sources, listed, reader, warn)), []
+    for message in conversation:
+        if IMAGES in message:
+            if message["role"] == "assistant":
+                raise ValueError("an assistant's message has an image, which no model can write")
+            if message["content"].count(IMAGE_MARK) != len(message[IMAGES]):
+                raise ValueError("beside an image, it has the code point U+FDD0; remove that")
+            message = message | {IMAGES: tuple(next(found) for _ in message[IMAGES])}
+        result.append(message)
+    return result
+
+
+def in_text(
+    prompt: str, reply: str | None, row: Mapping[str, Any], reader: ImageReader | None, warn: Warn
+) -> tuple[str, str | None, list[ImageFile]]:
+    """Return the prompt and the reply with the model's placeholders, and the images for those."""
+    if reader is None:
+        return prompt, reply, []
+    listed = reader.listed_in(row, warn)
+    if not listed:
+        _check_no_marker(f"{prompt}\n{reply}", row, reader, warn)
+        return prompt, reply, []
+    markers, slot = _markers(reader), reader.processor.slot
+    (prompt, count), (text, more) = (markers.subn(lambda _: slot, x or "") for x in (prompt, reply))
+    if count + more:
+        _check_count(count + more, len(listed))
+    else:
+        prompt = slot * len(listed) + prompt
+    return prompt, reply and text, listed
+
+
+def images_of(conversation: Conversation) -> list[ImageFile]:
+    return [image for message in conversation for image in message.get(IMAGES, ())]
+
+
+def _markers(reader: ImageReader) -> re.Pattern[str]:
+    """Text that is in the chat template already has the model's own markers."""
+    forms = (reader.processor.slot, reader.processor.placeholder, MARKER)
+    return re.compile("|".join(map(re.escape, forms)))
+
+
+def _marked(conversation: Conversation, count: int, reader: ImageReader) -> Conversation:
+    """Make an image part of each marker. With none, the images open the first user turn."""
+
+    def with_parts(message: Message, content: str, parts: int) -> Message:
+        return message | {"content": content, IMAGES: (None,) * parts} if parts else message
+
+    markers = _markers(reader)
+    marked = [with_parts(m, *markers.subn(IMAGE_MARK, m["content"])) for m in conversation]
+    if not any(IMAGES in message for message in marked):
+        first = next((n for n, m in enumerate(marked) if m["role"] == "user"), None)
+        if first is None:
+            raise ValueError("it has images, but no message of the user to put them in")
+        turn = marked[first]
+        marked[first] = with_parts(turn, IMAGE_MARK * count + turn["content"], count)
+    return marked
+
+
+def _fill(
+    sources: list[Any], listed: list[ImageFile], reader: ImageReader, warn: Warn
+) -> list[ImageFile]:
+    """A part has its own image, or an index into the column, or None for the column's next."""
+    from_column = [s for s in sources if s is None or type(s) is int]
+    indices = [n if index is None else index for n, index in enumerate(from_column)]
+    if indices and set(indices) != set(range(len(listed))):
+        _check_count(len(indices), len(listed))
+        raise ValueError(f"its image parts must have each 'index' from 0 to {len(listed) - 1}")
+    taken = (listed[index] for index in indices)
+    found = [next(taken) if s is None or type(s) is int else reader.read(s, warn) for s in sources]
+    if not set(listed) <= set(found):
+        raise ValueError(
+            "its messages hold their own images, and its column has others, which would not be "
+            "seen. Remove the column, or pass --column images="
+        )
+    return found
+
+
+def _check_count(places: int, images: int) -> None:
+    if places != images:
+        raise ValueError(
+            f"it has {images} image{'s' * (images != 1)} in the column 'images' or 'image', but "
+            f"{places} image part{'s' * (places != 1)} or {MARKER} marker{'s' * (places != 1)} "
+            "to fill. Give it one for each"
+        )
+
+
+def _check_no_marker(text: str, row: Mapping[str, Any], reader: ImageReader, warn: Warn) -> None:
+    if MARKER in text:
+        if reader.column_of(row):
+            _check_count(text.count(MARKER), 0)
+        warn(_LONE_MARKER)
