@@ -165,21 +165,18 @@ class TokenDataset:
         positions: list[int] = self.indices.searchsorted(indices).tolist()
         return positions
 
-    def raw_rows(
-        self, indices: Sequence[int], *, open_images: bool = True
-    ) -> list[tuple[Any, dict[str, Any]]]:
+    def raw_rows(self, indices: Sequence[int]) -> list[tuple[Any, dict[str, Any]]]:
         """Return each row's raw prompt (text, messages or None) and columns, by row index.
 
-        The prompt's images are in the column `images`: as PIL images, or else as `ImageFile`s.
+        The prompt's images are in the column `images`, as PIL images.
         """
         rows, opened = [], cache(files.open_image)  # A group repeats its row.
         for part, record in self._records(indices):
             prompt, columns = raw_rows.decode(record, trusted=part.private)
-            if part.image_tokens and (record[stored.OF_PROMPT] or not columns.get("images")):
-                found = stored.prompt_images(record)
-                images = [opened(x.path, x.digest) if open_images else x for x in found]
-                columns["images"] = images
-                if "image" in part.columns and "image" not in columns:
+            if self.has_images:
+                images = [opened(*image) for image in stored.prompt_images(record)]
+                columns["images"] = columns.get("images") or images
+                if "image" in self.columns and "image" not in columns:
                     columns["image"] = images[0] if len(images) == 1 else images or None
             rows.append((prompt, columns))
         return rows

@@ -97,7 +97,6 @@ class Preprocessor:
         image_columns = [] if any(renames.get(name) == "" for name in switches) else switches
         self._images = options.processor and ImageReader(
             options.processor,
-            ImageStore(rows.name),
             fetch=options.fetch_images,
             columns=image_columns,
         )

@@ -14,7 +14,6 @@ from objectives_core.contract.tokens import TokenSequence, tokens_from_rows
 from objectives_core.data.encoder import ChatSettings, Encoder
 from objectives_core.data.images.reader import ImageReader
 from objectives_core.data.images.sequences import image_tokens
-from objectives_core.data.images.store import ImageStore
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.replies import encode_row
 from objectives_core.errors import UsageError
@@ -53,8 +52,7 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
     spec = RunSpec.policy_only(objective, eval_settings, Process(console, device))
-    store, fetch = ImageStore("--image"), settings.fetch_images
-    images = spec.processor and ImageReader(spec.processor, store, fetch=fetch)
+    images = spec.processor and ImageReader(spec.processor, fetch=settings.fetch_images)
     sequence = _encode_prompt(settings, spec, record, images)
 
     with explained(spec, settings), during(Phase.LOADING):

@@ -268,6 +268,11 @@ class RunSpec(Generic[S]):
     def expect_images(self, image_tokens: int, subject: str) -> None:
         """Have every model load its vision tower. Call this before `build_engine`."""
         assert self.processor is not None
+        for reward in (reward for reward in self.rewards if reward.folder is not None):
+            raise UsageError(
+                f"{subject} has images, which the reward model {reward.label} cannot be shown. "
+                "Call it from a reward function, which gets them as `images`."
+            )
         for role, model in self.models.items():
             is_same = image_token_id(model.config) == self.processor.image_token_id
             if role in self.own_tokenizers or not is_same:

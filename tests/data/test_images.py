@@ -20,7 +20,10 @@ from objectives_core.cli.preview import build_preview, render_preview
 from objectives_core.config.settings import DataSettings, EvalSettings
 from objectives_core.contract.tokens import sequences_of
 from objectives_core.data.cache_size import clear_cache
-from objectives_core.data.images import files
+from objectives_core.data.encoder import Encoder
+from objectives_core.data.images import files, slots
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.replies import encode_row
 from objectives_core.training.console import Console
 from objectives_core.training.run_spec import Process, RunSpec
 from tiny import CHATML, assistant, user
@@ -349,6 +352,14 @@ def test_rewards_get_pil_images_and_a_prompt_without_sources(vlm):
     assert column["image"].tobytes() == column["images"][0].tobytes() == RED.tobytes()
     assert (none["images"], none["image"]) == ([], None)
     assert dataset().fingerprint == dataset().fingerprint
+
+    spec, held = resolve(vlm()), dataset()
+    (placed,) = sequences_of(held.batch([0], "cpu").prompt)
+    encoder = Encoder(spec.tokenizer, images=ImageReader(spec.processor, columns=()))
+    again, _ = encode_row(
+        encoder, slots.in_raw_prompt(first, inline, placed.images), [], inline, print
+    )
+    assert (again.ids.tolist(), again.images) == (placed.ids.tolist(), placed.images)
 
 
 def test_options_reach_the_processor_and_are_saved(vlm, tmp_path):

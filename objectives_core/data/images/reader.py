@@ -31,12 +31,12 @@ class ImageReader:
     def __init__(
         self,
         processor: ImageProcessor,
-        store: ImageStore,
         *,
         fetch: bool = False,
         columns: Sequence[str] = IMAGE_COLUMNS,
     ) -> None:
-        self.processor, self.store, self.columns, self._fetch = processor, store, columns, fetch
+        self.processor, self.columns, self._fetch = processor, columns, fetch
+        self.store = ImageStore("prompts")  # A dataset gives each of its parts another.
         self.on_file: Callable[[str | None], Any] = lambda _: None  # Gets each path that is used.
         self.saw_image = False
         self.start_row(Path())

@@ -1,12 +1,19 @@
 """Decide where a row's images stand: at typed parts, at markers in the text, or else first."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from objectives_core.contract.images import PlacedImage
 from objectives_core.data.images.files import ImageFile
 from objectives_core.data.images.reader import ImageReader
-from objectives_core.data.messages import IMAGE_MARK, IMAGES, Conversation, Message
+from objectives_core.data.messages import (
+    IMAGE_MARK,
+    IMAGES,
+    Conversation,
+    Message,
+    text_or_conversation,
+)
 from objectives_core.data.report import Warn
 
 MARKER = "<image>"
@@ -59,6 +66,20 @@ def in_text(
     else:
         prompt = slot * len(listed) + prompt
     return prompt, reply and text, listed
+
+
+def in_raw_prompt(
+    prompt: Conversation, columns: Mapping[str, Any], placed: Sequence[PlacedImage]
+) -> Conversation:
+    """Give a prompt from `raw_rows` the files of its `placed` images, to be tokenised again."""
+    if not placed:
+        return prompt
+    pairs = zip(placed, columns["images"], strict=True)
+    found = (ImageFile(image.path, image.digest, opened.size) for image, opened in pairs)
+    messages: Any = text_or_conversation(prompt, "prompt")
+    return [
+        m | {IMAGES: tuple(next(found) for _ in m[IMAGES])} if IMAGES in m else m for m in messages
+    ]
 
 
 def images_of(conversation: Conversation) -> list[ImageFile]:

@@ -31,12 +31,12 @@ def placed_images(record: Mapping[str, Any]) -> dict[str, list[tuple[PlacedImage
 
 
 def encode_files(images: Sequence[ImageFile]) -> str:
-    return json.dumps(list(map(astuple, images)))
+    return json.dumps([(image.path, image.digest) for image in images])
 
 
-def prompt_images(record: Mapping[str, Any]) -> list[ImageFile]:
-    files = json.loads(record.get(OF_PROMPT) or "[]")
-    return [ImageFile(path, digest, tuple(size)) for path, digest, size in files]
+def prompt_images(record: Mapping[str, Any]) -> list[list[str]]:
+    """Return the path and digest of each."""
+    return list(json.loads(record[OF_PROMPT] or "[]"))
 
 
 def without_sources(value: Any, in_content: bool = False) -> Any:
