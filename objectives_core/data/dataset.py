@@ -173,7 +173,7 @@ class TokenDataset:
         rows, opened = [], cache(files.open_image)  # A group repeats its row.
         for part, record in self._records(indices):
             prompt, columns = raw_rows.decode(record, trusted=part.private)
-            if self.has_images:
+            if self.has_images or part.image_tokens:
                 images = [opened(*image) for image in stored.prompt_images(record)]
                 columns["images"] = columns.get("images") or images
                 if "image" in self.columns and "image" not in columns:

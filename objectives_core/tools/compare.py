@@ -97,7 +97,8 @@ def _measure_run(
     """Evaluate the model in `folder` against the one it started from, on the held-out rows."""
     trained, chosen = TrainSettings.of(**options), RunRecord.read(folder).chosen
     same = chosen.model_dump(include={"precision", "token_budget"})
-    if chosen.max_length != DEFAULT_MAX_LENGTH:  # Spelt out, the default would shorten rollouts.
+    # Spelt out, the default would shorten rollouts, and give every row the most room for images.
+    if (chosen.max_length or 0) < DEFAULT_MAX_LENGTH:
         same["max_length"] = chosen.max_length
     same |= {"revision": None, "revision_of": chosen.revision_of}
     # With no name, the reference is the run's recorded start, at its commit and precision.
