@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_starting_loop = threading.Lock()
 
 
 class NoAnswerError(Exception):
@@ -78,7 +79,9 @@ def on_event_loop(awaitable: Awaitable[T]) -> Future[T]:
         except SystemExit as error:  # It would end the loop's thread, and the run would hang.
             raise RuntimeError("it called sys.exit") from error
 
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid()))
+    with _starting_loop:  # `cache` alone would let two threads each start one.
+        loop = _event_loop(os.getpid())
+    return asyncio.run_coroutine_threadsafe(run(), loop)
 
 
 @cache

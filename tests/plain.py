@@ -13,9 +13,9 @@ def logprobs(model, tokenizer, prompt, completion, temperature=1.0):
 
 
 def scored_logits(model, field):
-    """Return the logits of a field's scored tokens, which must end each row: `[tokens, vocab]`."""
-    rows = zip(field.tolist(context=True), field.lengths, strict=True)
-    return torch.cat([model(torch.tensor([ids])).logits[0, -n - 1 : -1] for ids, n in rows])
+    """Return the logits that predict a field's scored tokens: `[tokens, vocab]`."""
+    rows = zip(field.tolist(context=True), field.places, field.lengths, strict=True)
+    return torch.cat([model(torch.tensor([ids])).logits[0, at[:n] - 1] for ids, at, n in rows])
 
 
 def loss(name, policy, reference, tokenizer, rows, beta=0.1):

@@ -18,7 +18,7 @@ from objectives_core.models import memory
 from objectives_core.testing.tiny import tiny_reward
 from objectives_core.training.build import build_engine
 from objectives_core.training.engine import Engine
-from tiny import COMPLETIONS, PAIRS, PROMPTS, make_model, make_tokenizer, soon_stopping
+from tiny import COMPLETIONS, PAIRS, PROMPTS, Echo, make_model, make_tokenizer, soon_stopping
 
 UNEVEN_LENGTHS = [{"prompt": "a", "completion": ""}, {"prompt": "b", "completion": "x" * 100}]
 LABELLED = [row | {"label": n % 3 == 0} for n, row in enumerate(COMPLETIONS)]
@@ -37,6 +37,13 @@ JOBS = {
     "block-diffusion": {"data": COMPLETIONS, "set": {"block_size": 4}},
     "grpo": ONLINE | {"set": {"max_new_tokens": 6, "num_generations": 4, "beta": 0.1}},
     "ppo": ONLINE | {"set": {"max_new_tokens": 6, "passes": 2}, "lora": True},
+    "grpo episodes": {
+        "data": [{"prompt": "Go.", "turns": n} for n in (3, 1, 2, 2, 4)],
+        "set": {"max_new_tokens": 12, "num_generations": 2},
+        "environment": Echo,
+        "max_turn_tokens": 3,
+        "steps": 2,
+    },
     # With one row, the router loss is that of the same tokens on any number of ranks.
     "sft experts": {"data": COMPLETIONS, "batch_size": 1, "learning_rate": 0.05},
     "sft experts stored lora": {"data": COMPLETIONS, "batch_size": 1, "lora": True},

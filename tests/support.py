@@ -23,6 +23,7 @@ from objectives_core.testing.harness import Stepper
 from objectives_core.testing.tiny import tiny_reward
 from objectives_core.training.build import build_engine
 from objectives_core.training.run_spec import Process, RunSpec
+from objectives_core.training.sampling_setup import started_sampler
 from objectives_core.training.state import TrainState
 from tiny import COMPLETIONS, PAIRS, make_model, make_tokenizer, nudged
 
@@ -73,7 +74,8 @@ def start(objective, model, data, **options):
     options = {"precision": "fp32", "device": "cpu", "tokenizer": make_tokenizer()} | options
     settings = TrainSettings.of(model=model, data=data, output="unused", **options)
     spec = RunSpec.resolve(objective, settings, Process.start(settings))
-    dataset, engine = spec.read(data), build_engine(spec)
+    with started_sampler(spec) as spec:
+        dataset, engine = spec.read(data), build_engine(spec)
     driver = Driver(engine, TrainState(engine.token_budget), dataset)
     return driver, dataset.batch(range(len(dataset)), engine.device)
 

@@ -4,6 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import objectives_core as oc
+
 CHATML = (
     "{% for m in messages %}<im>{{ m.role }}\n{{ m.content }}</s>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<im>assistant\n{% endif %}"
@@ -89,3 +91,14 @@ PAIRS = [
 ]
 COMPLETIONS = [{"prompt": row["prompt"], "completion": row["rejected"]} for row in PAIRS]
 PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS[:4]] + [{"prompt": "Why?"}]
+
+
+class Echo(oc.Environment):
+    """Repeats each action for a row's number of turns, and rewards it by its bytes."""
+
+    def reset(self, turns):
+        self.left = turns
+
+    def step(self, action):
+        self.left -= 1
+        return f"Not {action}", sum(action.encode()) % 7 / 7, not self.left
