@@ -107,7 +107,7 @@ class Plan:
             )
         rows = zip(indices, sequences_of(batch.prompt), dataset.raw_rows(indices), strict=True)
         for index, sequence, (prompt, columns) in rows:
-            if getattr(sequence, "images", ()):
+            if sequence.images:
                 raise UsageError(f"{backend} takes no images, as in {name_rows([index])}.")
             columns = {name: columns.get(name) for name in dataset.columns}
             yield PromptRow(index, sequence.ids.tolist(), prompt, columns)
@@ -175,7 +175,7 @@ def reduce_loss(
     """
     fields = {name: copy(getattr(batch, name)) for name in tokens}
     for name, field in fields.items():
-        field._count = TokenCount(name, tokens[name])
+        field._count = TokenCount(name, tokens[name], field.sampler_logprobs is not None)
     loss = call_hook(objective, "loss", batch.replace(**fields), provide)
     terms, metrics = loss_parts(check_loss(loss, len(batch)))
 

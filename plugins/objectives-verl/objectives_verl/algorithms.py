@@ -5,37 +5,37 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import objectives_core as oc
-
-if TYPE_CHECKING:
-    from objectives_verl.bridge import Bridge
+from objectives_verl.bridge import Bridge, MicroBatch
 
 PREFIX = "objectives"
+# rollout_is_weights are then π_old / π_sampler. verl bounds its logarithm by ±20, below this limit.
+PLAIN_RATIOS = {"rollout_is": "token", "rollout_is_threshold": 1e9}
 
 
-def bridge_for(name: str | None, config: Any, group_size: int | None = None) -> "Bridge":
+def bridge_for(name: str | None, config: Any, group_size: int | None = None) -> Bridge:
     """Build the objective `name`, or else `config.objective`, with `config.hyperparameters`."""
     config = {} if config is None else config
     if not (name := name or config.get("objective")):
         raise oc.UsageError(f"Select {PREFIX}/NAME, or set `objective` to an objective's file.")
     values = json.dumps(config.get("hyperparameters") or {}, default=_plain)
-    return _bridge(name, values, group_size)
+    return _bridge(name, values, bool(config.get("sampler_ratios")), group_size)
 
 
 @cache
-def _bridge(name: str, hyperparameters: str, group_size: int | None) -> "Bridge":
-    from objectives_verl.bridge import Bridge
-
+def _bridge(
+    name: str, hyperparameters: str, sampler_ratios: bool, group_size: int | None
+) -> Bridge:
     values = json.loads(hyperparameters)
     objective = oc.get(name, **values)
     if group_size and "num_generations" in type(objective).model_fields:
         objective = oc.get(name, **{"num_generations": group_size} | values)
-    return Bridge(objective)
+    return Bridge(objective, sampler_ratios)
 
 
 def _plain(container: Any) -> Any:
@@ -57,10 +57,13 @@ def policy_loss(
     """Tensors are `[rows, response_length]`. The objective averages, not `loss_agg_mode`."""
     bridge = bridge_for(name, getattr(config, "policy_loss", None))
     refusal = f"{bridge.objective.name} cannot run in verl with"
-    if rollout_is_weights is not None:
+    if (rollout_is_weights is not None) != bridge.sampler_ratios:
         raise oc.UsageError(
-            f"{refusal} rollout_is_weights. Set algorithm.rollout_correction.rollout_is=null."
+            f"{refusal} these rollout_is_weights. It weights its loss itself, from the plain "
+            f"ratios: set algorithm.rollout_correction to {PLAIN_RATIOS}, and `sampler_ratios` to "
+            "true beside `hyperparameters`. Or set neither."
         )
+    sampled = None if rollout_is_weights is None else old_log_prob - rollout_is_weights.log()
     mask = response_mask.bool()
     first = mask.int().argmax(-1, keepdim=True)
     advantage = torch.where(mask, advantages, 0).gather(-1, first)
@@ -77,7 +80,8 @@ def policy_loss(
             f"{refusal} several ranks but no global_batch_size or batch_num_tokens."
         )
     rows, tokens = int(rows or len(mask)), int(tokens or mask.sum())
-    loss, metrics = bridge.loss(log_prob, old_log_prob, advantage[:, 0], mask, rows, tokens)
+    part = MicroBatch(mask, log_prob, old_log_prob, sampled, advantage[:, 0])
+    loss, metrics = bridge.loss(part, rows, tokens)
     # verl averages the ranks' gradients, and each holds a share of the sum.
     return loss * ranks, {f"actor/{key}": value.item() for key, value in metrics.items()}
 

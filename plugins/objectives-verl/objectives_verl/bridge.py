@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any
 
 import torch
@@ -24,30 +25,37 @@ _SERVICES = {
 _PROBED_GROUPS = 2
 
 
+@dataclasses.dataclass(frozen=True)
+class MicroBatch:
+    """verl's tensors. All but `advantage`, `[rows]`, are `[rows, response_length]`."""
+
+    mask: Tensor
+    logprobs: Tensor
+    old: Tensor
+    sampler_logprobs: Tensor | None
+    advantage: Tensor
+
+
 class Bridge:
     """One objective, which a trial on made-up rollouts has shown to need only what verl has."""
 
-    def __init__(self, objective: oc.Objective) -> None:
-        self.objective = objective
-        with _refusing(objective):
+    def __init__(self, objective: oc.Objective, sampler_ratios: bool) -> None:
+        """With `sampler_ratios`, `loss` will get the sampler's log-probs."""
+        self.objective, self.sampler_ratios = objective, sampler_ratios
+        with self._refusing():
             self._try()
 
     def advantages(self, rewards: Tensor, lengths: Tensor) -> Tensor:
         """Return the advantages of `prepare`. All three tensors are `[groups, group_size]`."""
-        with _refusing(self.objective):
+        with self._refusing():
             flat, counts = rewards.flatten().cpu(), lengths.flatten().tolist()
             rollouts, _ = self._prepare(len(rewards), lambda _: flat, lambda _: counts)
         return rollouts.advantage.view_as(rewards).to(rewards)
 
-    def loss(
-        self, logprobs: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, rows: int, tokens: int
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return a micro-batch's share of the loss of `rows` and `tokens` in all, and its metrics.
-
-        `advantage` is `[rows]`. The other tensors are verl's, `[rows, response_length]`.
-        """
-        with _refusing(self.objective):
-            return self._loss(logprobs, old, advantage, mask, rows, tokens)
+    def loss(self, part: MicroBatch, rows: int, tokens: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return this part's share of the loss of `rows` and `tokens` in all, and its metrics."""
+        with self._refusing():
+            return self._loss(part, rows, tokens)
 
     def _try(self) -> None:
         objective, cls = self.objective, type(self.objective)
@@ -58,21 +66,23 @@ class Bridge:
                 raise Unavailable(f"its own `{hook}`")
         if getattr(cls, "couples_rows", False) is True:
             raise Unavailable("the whole batch in `loss`")
-        self._trial, policy = self._prepare(
-            _PROBED_GROUPS,
-            lambda n: torch.arange(n).sqrt(),
-            lambda n: [1 + x % 3 for x in range(n)],
-        )
+        for rewards in (torch.zeros, lambda n: torch.arange(n).sqrt()):  # Flat groups, then others.
+            self._trial, policy = self._prepare(_PROBED_GROUPS, rewards, _uneven_lengths)
         self.sampling = policy.options
         """The keywords with which `prepare` calls `sample`."""
         self.group_size = len(self._trial) // _PROBED_GROUPS
         mask = self._trial.completion.mask
-        self._loss(-1.0 * mask, -1.1 * mask, self._trial.advantage, mask, len(mask), mask.numel())
+        sampled = -1.2 * mask if self.sampler_ratios else None
+        part = MicroBatch(mask, -1.0 * mask, -1.1 * mask, sampled, self._trial.advantage)
+        self._loss(part, len(mask), mask.numel())
 
     def _prepare(
         self, groups: int, rewards: Callable[[int], Tensor], lengths: Callable[[int], list[int]]
     ) -> tuple[Rollouts, stand_ins.SamplingPolicy]:
-        numbers, policy = torch.arange(groups), stand_ins.SamplingPolicy(lengths)
+        numbers, policy = (
+            torch.arange(groups),
+            stand_ins.SamplingPolicy(lengths, self.sampler_ratios),
+        )
         index = Unknown.of("`batch.index`", numbers)
         batch = self.objective.row_schema()(index=index, prompt=stand_ins.Prompts(numbers))  # type: ignore[call-arg]
         given = {"policy": policy, "rewards": stand_ins.Rewards(rewards), "<log>": lambda **_: None}
@@ -89,9 +99,8 @@ class Bridge:
             raise Unavailable("other old log-probs than the sampling policy's")
         return rollouts, policy
 
-    def _loss(
-        self, logprobs: Tensor, old: Tensor, advantage: Tensor, mask: Tensor, rows: int, tokens: int
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, part: MicroBatch, rows: int, tokens: int) -> tuple[Tensor, dict[str, Tensor]]:
+        mask = part.mask
         completion = stand_ins.Completions(mask.sum(-1).tolist(), mask.device)
 
         def scored(values: Tensor) -> Tensor:
@@ -99,16 +108,18 @@ class Bridge:
             padded = torch.zeros_like(completion.mask, dtype=torch.float32)
             return padded.masked_scatter(completion.mask, values[mask].float())
 
+        if part.sampler_logprobs is not None:
+            completion.sampler_logprobs = scored(part.sampler_logprobs)
         trial = self._trial
         fields = {
             name: _unknown(name, getattr(trial, name), completion) for name in _field_names(trial)
         }
-        fields |= {"completion": completion, "advantage": advantage.float()}
-        fields |= {"old": None if trial.old is None else scored(old)}
+        fields |= {"completion": completion, "advantage": part.advantage.float()}
+        fields |= {"old": None if trial.old is None else scored(part.old)}
         if trial.length is trial.completion.lengths:
             fields["length"] = completion.lengths
         updates = self.objective.steps_per_batch()
-        policy = stand_ins.Policy(scored(logprobs), self.sampling["temperature"], updates)
+        policy = stand_ins.Policy(scored(part.logprobs), self.sampling["temperature"], updates)
         loss, metrics = oc.interop.reduce_loss(
             self.objective,
             trial.replace(**fields),
@@ -117,6 +128,41 @@ class Bridge:
             tokens={"completion": tokens},
         )
         return known(loss), {k: x for k, x in metrics.items() if not isinstance(x, Unknown)}
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable as error:
+            options = ", or ".join([*self._remedies(str(error)), "the native backend"])
+            raise oc.UsageError(
+                f"{self.objective.name} cannot run in verl: it needs {error}, which verl cannot "
+                f"give it. Use {options}."
+            ) from None
+
+    def _remedies(self, need: str) -> Iterator[str]:
+        """Name each hyperparameter that causes the need: at its default or at 0, that is gone."""
+        if self._need_with({}) != need:
+            return  # Only some batches have it.
+        for name, field in type(self.objective).model_fields.items():
+            for value in (field.default, 0):
+                with suppress(Exception):  # The value may be invalid.
+                    if self._need_with({field.alias or name: value}) != need:
+                        yield f"{field.alias or name}={value}"
+                        break
+
+    def _need_with(self, changes: dict[str, Any]) -> str | None:
+        other, values = copy(self), self.objective.model_dump(by_alias=True, exclude_unset=True)
+        other.objective = type(self.objective)(**values | changes) if changes else self.objective
+        try:
+            other._try()
+        except Unavailable as error:
+            return str(error)
+        return None
+
+
+def _uneven_lengths(count: int) -> list[int]:
+    return [1 + row % 3 for row in range(count)]
 
 
 def _field_names(schema: Any) -> list[str]:
@@ -134,44 +180,3 @@ def _unknown(name: str, example: Any, completion: oc.Tokens) -> Any:
 
 def _provider(given: dict[str, Any]) -> Callable[[str], Any]:
     return lambda name: given.get(name, Missing(_SERVICES.get(name, f"the model `{name}`")))
-
-
-@contextmanager
-def _refusing(objective: oc.Objective) -> Iterator[None]:
-    try:
-        yield
-    except Unavailable as error:
-        changes = " or ".join(_remedies(objective, str(error)))
-        raise oc.UsageError(
-            f"{objective.name} cannot run in verl: it needs {error}, which verl cannot give it. "
-            + (f"Use {changes}, or the native backend." if changes else "Use the native backend.")
-        ) from None
-
-
-def _remedies(objective: oc.Objective, need: str) -> Iterator[str]:
-    """Name each hyperparameter that is the cause: at its default or at 0, the need is gone."""
-    cls = type(objective)
-    values = {
-        field.alias or name: getattr(objective, name) for name, field in cls.model_fields.items()
-    }
-    for name, field in cls.model_fields.items():
-        key = field.alias or name
-        for value in (field.default, 0):
-            if _changes_need(cls, values, values | {key: value}, need):
-                yield f"{key}={value}"
-                break
-
-
-def _changes_need(cls: Any, before: dict[str, Any], after: dict[str, Any], need: str) -> bool:
-    def needs(values: dict[str, Any]) -> bool:
-        trial = Bridge.__new__(Bridge)
-        trial.objective = cls(**values)
-        try:
-            trial._try()
-        except Unavailable as error:
-            return str(error) == need
-        return False
-
-    with suppress(Exception):  # The value may be invalid.
-        return before != after and not needs(after) and needs(before)
-    return False

@@ -15,6 +15,8 @@ class PolicyLossConfig(config.PolicyLossConfig):  # type: ignore[misc]
     objective: str | None = None
     """With `loss_mode=objectives`: anything that `objectives train` takes, such as a file."""
     hyperparameters: dict[str, Any] = field(default_factory=dict)
+    sampler_ratios: bool = False
+    """Says that `rollout_is_weights` are each token's π_old / π_sampler, and not truncated."""
 
     def __post_init__(self) -> None:
         """Refuse what does not fit. verl builds this config before it starts any worker."""

@@ -38,7 +38,7 @@ _FILES = (
 
 def launch(given: Any, /, **options: Any) -> oc.Run:
     objective, settings = oc.interop.resolve(given, **options)
-    bridge = Bridge(objective)
+    bridge = Bridge(objective, sampler_ratios=True)
     check_settings(settings, bridge)
     selection = select_objective(given, objective)
     folder = Path(settings.output).expanduser().absolute()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import objectives_core as oc
-from objectives_verl.algorithms import PREFIX
+from objectives_verl.algorithms import PLAIN_RATIOS, PREFIX
 from objectives_verl.bridge import Bridge
 
 # These act on the rows and the learning rates, which the core computes.
@@ -51,7 +51,7 @@ def check_settings(settings: Any, bridge: Bridge) -> None:
 
 def sampling_filters(settings: Any, bridge: Bridge) -> dict[str, Any]:
     """An objective's own `top_p`, `top_k` or `min_p` comes before the flag."""
-    values = {name: bridge.sampling.get(name, getattr(settings, name, None)) for name in _FILTERS}
+    values = {name: bridge.sampling.get(name, getattr(settings, name)) for name in _FILTERS}
     return {name: value for name, value in values.items() if value}
 
 
@@ -69,10 +69,11 @@ def select_objective(given: Any, objective: oc.Objective) -> tuple[str, dict[str
     rebuilt = oc.get(name, **values)
     for key in (key for key, value in objective if getattr(rebuilt, key) != value):
         raise oc.UsageError(f"--backend verl passes hyperparameters as JSON, which changes {key}.")
+    keys = {"hyperparameters": values, "sampler_ratios": True}
     if is_installed:
-        return f"{PREFIX}/{name}", {"hyperparameters": values}
+        return f"{PREFIX}/{name}", keys
     name = os.path.abspath(os.path.expanduser(name)) if ".py" in name else name
-    return PREFIX, {"objective": name, "hyperparameters": values}
+    return PREFIX, {"objective": name, **keys}
 
 
 def verl_config(
@@ -100,7 +101,7 @@ def verl_config(
     }
     tenth = math.ceil(batches / 10)
     config = {
-        "algorithm": {"adv_estimator": name, **keys},
+        "algorithm": {"adv_estimator": name, "rollout_correction": PLAIN_RATIOS, **keys},
         "critic.enable": False,
         "data": {
             "train_files": str(folder / "train.parquet"),
@@ -151,6 +152,7 @@ def verl_config(
         },
         "actor_rollout_ref.rollout": {
             "name": "vllm",
+            "calculate_log_probs": True,
             "seed": settings.seed,
             "tensor_model_parallel_size": 1,
             "max_model_len": longest,

@@ -78,7 +78,11 @@ class _NoIds(oc.Tokens):
 
 
 class Completions(_NoIds):
-    """verl's responses, of which only the lengths are known."""
+    """verl's responses, whose ids are not known."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        super().__init__(lengths, device)
+        self.sampler_logprobs: Tensor | None = None
 
     __getitem__ = _NoIds._refuse
 
@@ -128,10 +132,10 @@ class Policy(oc.Model):
 class SamplingPolicy(Policy):
     """The policy in `prepare`. It records the one call of `sample` that verl has made for it."""
 
-    def __init__(self, lengths: Callable[[int], list[int]]) -> None:
+    def __init__(self, lengths: Callable[[int], list[int]], sampler_ratios: bool) -> None:
         """`lengths(count)` gives the lengths of that many completions."""
         super().__init__(torch.empty(0), None, updates=2)  # Above 1, `prepare` keeps old log-probs.
-        self._lengths = lengths
+        self._lengths, self._sampler_ratios = lengths, sampler_ratios
         self.completions: Completions | None = None
         self.options: dict[str, Any] = {}
 
@@ -145,6 +149,7 @@ class SamplingPolicy(Policy):
         self.temperature = self.options["temperature"]
         self.completions = Completions(self._lengths(len(prompts)), torch.device("cpu"))
         self.values = Unknown.of("log-probs in `prepare`", self.completions.mask.float())
+        self.completions.sampler_logprobs = self.values if self._sampler_ratios else None
         return self.completions
 
 
