@@ -35,7 +35,7 @@ from objectives_core.data.images.reader import ImageReader
 from objectives_core.data.images.sequences import image_tokens
 from objectives_core.data.images.store import MANIFEST, ImageStore, manifest_line
 from objectives_core.data.pretokenized import Ids, unpack
-from objectives_core.data.readers.rows import Rows
+from objectives_core.data.readers.rows import UNDECODED, Rows
 from objectives_core.data.records import RAW_PROMPT, LengthLimit, make_records, parse_number
 from objectives_core.data.report import Report, RowWarning, too_large
 from objectives_core.errors import UsageError
@@ -221,7 +221,11 @@ class Preprocessor:
 
     def _read(self) -> Iterator[_Outcome]:
         rows, had_good_row = self._rows, False
-        items = rows.read(self._columns.names, self._renames.values(), self._notes.append)
+        has_hook = schemas.classes_with_from_row(self._schema)
+        # Beside a text-only model, only the user's code could look at an image.
+        wants_pil = self._images is None and (self._options.keep_rows or has_hook)
+        names = self._columns.names + [UNDECODED] * (not wants_pil)
+        items = rows.read(names, self._renames.values(), self._notes.append)
         for number, (raw, location) in enumerate(items, 1):
             if self._images:
                 self._images.start_row(rows.folder_of(location))

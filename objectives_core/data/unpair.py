@@ -13,7 +13,7 @@ from objectives_core.contract.schema import (
     data_fields,
 )
 from objectives_core.data.columns import ColumnMap, normalize_name
-from objectives_core.data.readers.rows import Rows
+from objectives_core.data.readers.rows import UNDECODED, Rows
 
 T = TypeVar("T")
 NOTE = "each pair gives two rows: 'chosen' with a true label, and 'rejected' with a false one."
@@ -36,7 +36,9 @@ def pair_fields(
         *(DataField(side, Kind.COMPLETION, (), None) for side in _LABELS),
     )
     known = ColumnMap((*fields, *paired), {}).names
-    first, _ = next(iter(rows.read(known, renames.values(), lambda _: None)), ({}, ""))
+    first, _ = next(
+        iter(rows.read([*known, UNDECODED], renames.values(), lambda _: None)), ({}, "")
+    )
     given = first if isinstance(first, Mapping) else ()
     columns = {normalize_name(str(name)) for name in (*given, *renames)}
     # Every format of pairs has such a column, as in `rejected_ids` or `non_preferred_output`.

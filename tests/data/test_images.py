@@ -264,7 +264,7 @@ def test_a_model_that_cannot_see_is_refused(vlm, model_folder):
         read(vlm(), rows, "dpo-sigmoid", kind=EvalSettings, reference=(model_folder, blind))
 
 
-def test_a_url_is_fetched_only_if_asked(vlm, tmp_path):
+def test_a_url_is_fetched_only_if_asked(vlm, model_folder, tmp_path):
     RED.save(tmp_path / "red.png")
     asked = []
 
@@ -280,6 +280,7 @@ def test_a_url_is_fetched_only_if_asked(vlm, tmp_path):
         for data in (table, table.to_iterable_dataset()):
             with pytest.raises(oc.UsageError, match="--fetch-images"):
                 resolve(vlm()).read(data, rows_needed=1)
+        assert not only(model_folder, {"dataset": table, "columns": ["text", "image"]}).images
         assert not asked
         assert table.features["image"].decode
         assert looks(only(vlm(), table, fetch_images=True))[2] == [RED.tobytes()]
@@ -374,6 +375,8 @@ def test_options_reach_the_processor_and_are_saved(vlm, tmp_path):
     assert looks(only((vlm("qwen2_5_vl"), again), rows)) == looks(sequence)
     with pytest.raises(oc.UsageError, match="has no 'max_pixel'"):
         read(vlm("qwen2_5_vl"), rows, processor_option=["max_pixel=1"], skip_bad_rows=True)
+    with pytest.raises(oc.UsageError, match=r"--processor-option: .*do_resize"):
+        read(vlm("qwen2_5_vl"), rows, processor_option=["do_resize=never"])
     crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
     wide = only(vlm("gemma3"), [{"text": "A", "image": BLUE}], processor_option=crops)
     assert (wide.ids == 3).sum() == 4 * 5
@@ -389,6 +392,13 @@ def test_the_processors_template_is_used_and_text_needs_no_processor(vlm, tmp_pa
     assert not spec.read([{"messages": chat(text("Q"))}]).has_images
     assert "hf" not in vars(spec.processor)
     assert not spec.models["policy"].needs.images
+
+
+def test_generate_refuses_an_image_that_cannot_be_shown(vlm, model_folder):
+    with pytest.raises(oc.UsageError, match="reads only text"):
+        oc.generate(model=model_folder, prompt="Q", image=RED)
+    with pytest.raises(oc.UsageError, match=r"missing\.png cannot be read"):
+        oc.generate(model=vlm(), prompt="Q", image=[RED, "missing.png"])
 
 
 def test_preview_shows_where_an_image_stands(vlm, tmp_path):

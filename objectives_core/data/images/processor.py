@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub.dataclasses import validate_typed_dict
 from torch import Tensor
 
 from objectives_core.contract.images import PlacedImage
@@ -63,12 +64,15 @@ class ImageProcessor:
             raise ImageSetupError(_unsupported(hf))
         try:
             if self.options:
+                validate_typed_dict(own.valid_kwargs, self.options)
                 hf.image_processor = type(own).from_dict(own.to_dict(), **self.options)
                 # Some processors have defaults of their own, which override the image processor's.
                 defaults = getattr(hf, "images_kwargs", {})
                 hf.images_kwargs = {k: self.options.get(k, v) for k, v in defaults.items()}
         except Exception as error:
-            raise ImageSetupError(f"--processor-option: {one_line(error)}.") from error
+            raise ImageSetupError(
+                f"--processor-option: {' '.join(str(error).split()):.300}"
+            ) from error
         return hf
 
     @cached_property

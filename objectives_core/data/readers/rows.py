@@ -16,6 +16,8 @@ from objectives_core.textfile import Note
 
 Items = Iterable[tuple[Any, str]]  # Each row, and its file or line if its number does not tell.
 _PEEKED_ROWS = 1000
+UNDECODED = "undecoded images"
+"""Among the names given to `Rows.read`, this asks for a table's images as they are stored."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Rows:
 
     def first_columns(self, names: Collection[str], renamed: Collection[str]) -> set[str]:
         """Return the columns that the first rows have."""
-        rows = islice(self.read(names, renamed, lambda _: None), _PEEKED_ROWS)
+        rows = islice(self.read([*names, UNDECODED], renamed, lambda _: None), _PEEKED_ROWS)
         return {str(key) for row, _ in rows if isinstance(row, Mapping) for key in row}
 
     def with_columns(self, columns: list[str]) -> "Rows":
@@ -91,7 +93,9 @@ class Rows:
                         f"{self.name}{label}: the length of a stream is unknown. "
                         "Count rows from its start, as in [:1000], or do not stream it."
                     )
-                return self.length or sum(1 for _ in self.read(names, renamed, lambda _: None))
+                return self.length or sum(
+                    1 for _ in self.read([*names, UNDECODED], renamed, lambda _: None)
+                )
 
             rows = enumerate(self.read(names, renamed, note))
             for wanted in choose(count):

@@ -13,12 +13,12 @@ import pyarrow.parquet
 
 from objectives_core.data.columns import IMAGE_COLUMNS, normalize_name
 from objectives_core.data.messages import CONTENT_KEYS
-from objectives_core.data.readers.rows import Items, Rows, choose_split, files_identity
+from objectives_core.data.readers.rows import UNDECODED, Items, Rows, choose_split, files_identity
 from objectives_core.errors import UsageError, as_usage_error
 from objectives_core.textfile import Note
 
 _STREAMS = (datasets.IterableDataset, datasets.IterableDatasetDict)
-_IMAGE_BATCH = 64  # Rows that are in memory at a time.
+_BATCH_ROWS, _BATCH_BYTES = 1000, 16 << 20
 DATASET_TYPES = (datasets.Dataset, datasets.DatasetDict, *_STREAMS)
 
 
@@ -71,7 +71,9 @@ def parquet_rows(
     # With the defaults, pyarrow holds on to all of the file that it has read.
     options = {"pre_buffer": False, "buffer_size": 1 << 20}
     with explain_errors, pyarrow.parquet.ParquetFile(path, **options) as file:
-        for batch in file.iter_batches(batch_size=_IMAGE_BATCH if images else 1000):
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((g.total_byte_size // (g.num_rows or 1) for g in groups), default=0)
+        for batch in file.iter_batches(min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))):
             # Through `datasets`, which decodes the features that it wrote, such as Json.
             dataset = datasets.Dataset(pyarrow.Table.from_batches([batch]))
             yield from ((nulls.drop(row), None) for row in _undecoded(dataset, images))
@@ -88,9 +90,8 @@ def rows_by_datasets(
 
 
 def image_columns(names: Collection[str], renamed: Collection[str]) -> set[str]:
-    """Return the columns that may hold a row's images: none, unless the model takes images."""
-    reads_images = all(name in names for name in IMAGE_COLUMNS)
-    return {*map(normalize_name, (*IMAGE_COLUMNS, *renamed))} if reads_images else set()
+    """Return the columns that may hold a row's images, if those are to stay undecoded."""
+    return {*map(normalize_name, (*IMAGE_COLUMNS, *renamed))} if UNDECODED in names else set()
 
 
 def _undecoded(dataset: Any, images: Collection[str]) -> Any:
