@@ -95,11 +95,11 @@ class Preprocessor:
         switches = [name for name in IMAGE_COLUMNS if name not in own]
         # `--column images=` switches both columns off.
         image_columns = [] if any(renames.get(name) == "" for name in switches) else switches
-        self._images = options.processor and ImageReader(
-            options.processor,
-            fetch=options.fetch_images,
-            columns=image_columns,
-        )
+        self._images = None
+        if options.processor:
+            self._images = ImageReader(
+                options.processor, fetch=options.fetch_images, columns=image_columns
+            )
         for name in {*image_columns} & renames.keys() - {*options.other_fields}:
             if self._images is None:
                 raise UsageError(f"--column {name} has no effect: the model reads only text.")

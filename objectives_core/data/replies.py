@@ -62,7 +62,7 @@ def encode_row(
         if score_all:
             prompt, texts = "", [f"{prompt or ''}{texts[0]}"]
         placed = (
-            slots.in_text(prompt or "", x, row, encoder.images, warn) for x in texts or [None]
+            slots.in_text(prompt or "", x, row, encoder.images, warn) for x in texts or (None,)
         )
         encoded = [encoder.text(*arguments) for arguments in placed]
     sequences = [unscore_images(item.sequence, encoder.processor) for item in encoded]

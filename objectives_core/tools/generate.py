@@ -52,7 +52,7 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
     spec = RunSpec.policy_only(objective, eval_settings, Process(console, device))
-    images = spec.processor and ImageReader(spec.processor, fetch=settings.fetch_images)
+    images = ImageReader(spec.processor, fetch=settings.fetch_images) if spec.processor else None
     sequence = _encode_prompt(settings, spec, record, images)
 
     with explained(spec, settings), during(Phase.LOADING):

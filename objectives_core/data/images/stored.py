@@ -44,7 +44,7 @@ def without_sources(value: Any, in_content: bool = False) -> Any:
     if isinstance(value, Mapping):
         if IMAGES in value:
             return {k: v for k, v in value.items() if k != IMAGES} | {
-                "content": content_parts(value)
+                "content": content_parts(dict(value))
             }
         if in_content and value.get("type") in IMAGE_PARTS:
             return {"type": "image"}
