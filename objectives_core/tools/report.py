@@ -1,6 +1,6 @@
 """Write one HTML page about some runs. The page has no script, and loads nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import jinja2
 
 from objectives_core.checkpoint.run_log import RunLog, as_rows, format_value
+from objectives_core.data.messages import REASONING
 from objectives_core.errors import UsageError, as_usage_error, printable
 from objectives_core.tools.charts import chart, stroke
+
+Table = list[list[str]]
 
 _HEADLINES = ("loss", "reward", "kl", "rewards/accuracies", "rewards/margins", "grad_norm")
 _SAMPLES_PER_BATCH = 4
@@ -49,7 +52,7 @@ def write_page(
         held_out=_column_per_run(runs, [run.held_out() for run in runs]),
         differing_settings=_column_per_run(runs, differing),
         common_settings=[["setting", "value"], *([k, format_value(v)] for k, v in common.items())],
-        completions=[(run.name, _sample_completions(run)) for run in runs if run.completions],
+        completions=[(run.name, *_sample_completions(run)) for run in runs if run.completions],
         chart=lambda metric: chart(metric, [(run.name, run.series(metric)) for run in runs]),
         stroke=stroke,
         printable=printable,
@@ -63,13 +66,41 @@ def _column_per_run(runs: Sequence[RunLog], values: list[dict[str, Any]]) -> lis
     return [header, *zip(*as_rows(values), strict=True)] if any(values) else []
 
 
-def _sample_completions(run: RunLog) -> list[list[str]]:
-    """Tabulate a few completions of the first batch and of the last."""
+def _sample_completions(run: RunLog) -> tuple[Table, list[tuple[Table, Table]]]:
+    """Tabulate a few completions of the first batch and of the last.
+
+    An episode gets two tables of its own: its row and rewards, and its turns.
+    """
     steps = [sample["step"] for sample in run.completions]
     samples = []
     for step in sorted({min(steps), max(steps)}):
         samples += [s for s in run.completions if s["step"] == step][:_SAMPLES_PER_BATCH]
-    return as_rows([sample | {"prompt": _prompt_text(sample["prompt"])} for sample in samples])
+    single = [s | {"prompt": _prompt_text(s["prompt"])} for s in samples if not _is_episode(s)]
+    return as_rows(single) if single else [], [_episode(s) for s in samples if _is_episode(s)]
+
+
+def _is_episode(sample: dict[str, Any]) -> bool:
+    """A reward function may log a column of its own as `messages`."""
+    turns = sample.get("messages")
+    is_chat = isinstance(sample["prompt"], list) and isinstance(turns, list) and bool(turns)
+    return is_chat and all(isinstance(t, dict) and "role" in t for t in sample["messages"])
+
+
+def _episode(sample: dict[str, Any]) -> tuple[Table, Table]:
+    facts = {k: v for k, v in sample.items() if k not in ("prompt", "completion", "messages")}
+    turns = [row for turn in sample["prompt"] + sample["messages"] for row in _turn_rows(turn)]
+    return as_rows([facts]), [["turn", "text"], *turns]
+
+
+def _turn_rows(message: dict[str, Any]) -> Iterator[list[str]]:
+    role, calls = message["role"], message.get("tool_calls") or ()
+    if thought := message.get(REASONING):
+        yield [f"{role} reasons", format_value(thought)]
+    if message.get("content") or not calls:
+        label = f"{role} {message['name']}" if message.get("name") else role
+        yield [label, format_value(message.get("content"))]
+    for function in (call.get("function", call) for call in calls):
+        yield [f"{role} calls {function.get('name')}", format_value(function.get("arguments"))]
 
 
 def _prompt_text(prompt: Any) -> str:

@@ -1,5 +1,6 @@
 """The HTML page that `objectives report` writes."""
 
+import json
 import shutil
 
 from click.testing import CliRunner
@@ -8,6 +9,7 @@ import objectives_core as oc
 from html_page import Page
 from objectives_core.cli.main import cli
 from support import ROOT
+from tiny import Echo
 
 
 def run(*arguments):
@@ -30,3 +32,27 @@ def test_a_report_reads_old_and_unfinished_runs_and_escapes_html(model_folder, t
     assert not {"script", "img", "b"} & set(page.tags)
     result = run("report", tmp_path / "nothing")
     assert (result.exit_code, "not a readable run" in result.stderr) == (2, True)
+
+
+def test_a_report_shows_episodes_turn_by_turn(train):
+    options = {"environment": Echo, "max_turn_tokens": 2, "set": {"num_generations": 2}}
+    folder = train("grpo", data=[{"prompt": "Go.", "turns": 2}], **options).output
+    assert "reward went from" in (folder / "README.md").read_text()
+    first, second = map(json.loads, (folder / "completions.jsonl").read_text().splitlines())
+    call = {"type": "function", "function": {"name": "<i>", "arguments": {"x": "<b>"}}}
+    second["messages"] = [
+        {"role": "assistant", "content": "", "reasoning_content": "<u>", "tool_calls": [call]},
+        {"role": "tool", "name": "<i>", "content": "<script>"},
+        {"role": "assistant", "content": "<img src=x>"},
+    ]
+    (folder / "completions.jsonl").write_text(f"{json.dumps(first)}\n{json.dumps(second)}\n")
+    assert run("report", folder).exit_code == 0
+    page = Page(folder / "report.html")
+    assert not {"script", "img", "b", "i", "u"} & set(page.tags)
+    texts = [text for text in page.texts if text.strip()]
+    assert texts.count("user") == 3
+    start = texts.index("assistant reasons")
+    assert texts[start + 1 : start + 8] == [
+        *("<u>", "assistant calls <i>", '{"x": "<b>"}'),
+        *("tool <i>", "<script>", "assistant", "<img src=x>"),
+    ]
