@@ -145,13 +145,14 @@ def merge(run: str, **flags: Any) -> None:
 
 @cli.command()
 @click.argument("name")
-@_kind_option("The starting point.", "preference", "token", "distillation", "online")
+@_kind_option("The starting point.", "preference", "token", "distillation", "online", "environment")
 def new(name: str, kind: str) -> None:
-    """Write a package with a working objective NAME, in the folder ./NAME."""
+    """Write a package with a working objective or environment NAME, in the folder ./NAME."""
     from objectives_core.cli.scaffold import write_package
 
     folder = write_package(name, kind)
-    click.echo(f"Wrote ./{folder}. Next:\n  pip install -e ./{folder}\n  objectives check {name}")
+    then = "list --kind environment" if kind == "environment" else f"check {name}"
+    click.echo(f"Wrote ./{folder}. Next:\n  pip install -e ./{folder}\n  objectives {then}")
 
 
 @cli.command()
@@ -179,7 +180,16 @@ def check(name: str, changes: tuple[str, ...], data: str | None, as_json: bool) 
 
 
 @cli.command("list")
-@_kind_option("What to list.", "objective", "reward", "callback", "backend", "dialect")
+@_kind_option(
+    "What to list.",
+    "objective",
+    "reward",
+    "callback",
+    "environment",
+    "sampler",
+    "backend",
+    "dialect",
+)
 @_as_json
 def list_objectives(kind: str, as_json: bool) -> None:
     """List what the installed plugins offer."""

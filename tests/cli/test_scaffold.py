@@ -1,5 +1,6 @@
 """`objectives new`."""
 
+import re
 import runpy
 import tomllib
 
@@ -31,7 +32,25 @@ def test_new_writes_a_package_that_conforms_and_trains(kind, model_folder, tmp_p
     tests["test_is_found_by_name"]()
     for check in tests["test_conforms"].pytestmark[0].args[1]:
         tests["test_conforms"](check)
+    train_as_the_readme_says(folder, model_folder)
 
+
+def test_new_writes_an_environment_that_is_listed_and_trains(model_folder, tmp_path, install):
+    assert run("new", "my-game", "--kind", "environment").exit_code == 0
+    folder = tmp_path / "my-game"
+    install("my_game", (folder / "my_game.py").read_text())
+    listed = run("list", "--kind", "environment").stdout
+    assert re.search(r"my-game .* Guess a number", listed)
+    assert run("list", "--kind", "sampler").stdout.startswith("NAME")
+
+    tests = runpy.run_path(str(folder / "tests" / "test_my_game.py"))
+    tests["test_nonsense_ends_with_no_reward"]()
+    for row in tests["test_a_good_player_wins"].pytestmark[0].args[1]:
+        tests["test_a_good_player_wins"](row)
+    train_as_the_readme_says(folder, model_folder)
+
+
+def train_as_the_readme_says(folder, model_folder):
     command = (
         (folder / "README.md").read_text().partition("objectives train")[2].partition("```")[0]
     )
