@@ -36,13 +36,40 @@ def is_output_recorder(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def decoder_layers(module: Any) -> list[Any]:
-    """Return the transformer blocks: the unit of activation checkpointing and of FSDP."""
+def checkpointable_layers(module: Any) -> list[Any]:
     from transformers.modeling_layers import GradientCheckpointingLayer  # Slow to import.
 
     if isinstance(module, GradientCheckpointingLayer):
         return [module]
-    return [layer for child in module.children() for layer in decoder_layers(child)]
+    return [layer for child in module.children() for layer in checkpointable_layers(child)]
+
+
+def decoder_layers(module: Any) -> list[Any]:
+    """Return the language model's blocks: the unit of activation checkpointing and of FSDP."""
+    tower = type(getattr(getattr(module, "config", None), "vision_config", None) or object())
+    towers = (part for part in module.modules() if type(getattr(part, "config", None)) is tower)
+    in_towers = {layer for part in towers for layer in checkpointable_layers(part)}
+    return [layer for layer in checkpointable_layers(module) if layer not in in_towers]
+
+
+def non_text_parts(module: Any) -> list[str]:
+    """Name a multimodal model's towers and projectors: all that is beside its language model."""
+    text_config = module.config.get_text_config()
+    if text_config is module.config:
+        return []
+    parts = dict(module.named_modules())
+    models = (name for name, part in parts.items() if hasattr(part, "get_input_embeddings"))
+    decoder = next(
+        (
+            name
+            for name in models
+            if type(getattr(parts[name], "config", None)) is type(text_config)
+        ),
+        "",
+    )
+    parent = decoder.rpartition(".")[0]
+    beside = (name for name in parts if name and name.rpartition(".")[0] == parent)
+    return [name for name in beside if decoder and name != decoder]
 
 
 def attention_configs(module: Any) -> list[Any]:

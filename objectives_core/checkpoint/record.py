@@ -131,7 +131,7 @@ def config_for_run(record: RunRecord) -> str:
     values = record.settings | {"set": hyperparameters, "layout": chosen.fastest_layout}
     values |= chosen.model_dump(include={"precision", "token_budget"})
     values |= chosen.model_dump(include={"revision", "revision_of"})
-    for name in values.keys() & {"chat_template_option", "optimizer_option", "schedule_option"}:
+    for name in values.keys() & {name for name in record.settings if name.endswith("_option")}:
         options = record.settings[name]  # Text such as "on" must not come back as True.
         values[name] = {k: v if as_literal(v) == v else repr(v) for k, v in options.items()}
     if record.lengthened:

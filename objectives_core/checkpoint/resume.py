@@ -15,6 +15,7 @@ _FIXED_SETTINGS = (
     *("optimizer", "optimizer_option", "schedule", "schedule_option", "weight_decay"),
     *("max_grad_norm", "peft_config", "merge"),
 )
+_LATER_FIXED_SETTINGS = ("reference_sync", "reference_mix", "processor_option", "vision_tower")
 _SAMPLING_SETTINGS = (
     *("top_p", "top_k", "min_p", "stop", "environment"),
     *("max_turns", "max_turn_tokens", "max_observation_chars", "max_staleness"),
@@ -104,7 +105,7 @@ def _conflicts(then: RunRecord, now: RunRecord) -> Iterator[str]:
     for name in _FIXED_SETTINGS:
         if then.settings[name] != now.settings[name]:
             yield _change(flag(name), then.settings[name], now.settings[name])
-    for name in ("reference_sync", "reference_mix"):  # Older records have neither.
+    for name in _LATER_FIXED_SETTINGS:  # Older records have none of them.
         before = then.settings.get(name, TrainSettings.model_fields[name].default)
         if before != now.settings[name]:
             yield _change(flag(name), before, now.settings[name])

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from objectives_core.contract.images import PlacedImage
+from objectives_core.contract.images import ImageToken, PlacedImage
 from objectives_core.contract.numbers import PaddedNumbers, padded_numbers
 from objectives_core.contract.pattern import CustomAttentionMask
 from objectives_core.contract.rollout import Episode, Rollout
@@ -29,7 +29,7 @@ from objectives_core.contract.tokens import (
 from objectives_core.errors import UsageError, as_usage_error
 
 # Format 1 lacks the kinds "field", "array" and "batch", and has "tokens" for a field.
-# Format 2 lacks "sampled", and a sequence has no images, row or rollout.
+# Format 2 lacks "sampled" and "image", and a sequence has no images, row or rollout.
 FORMAT_VERSION = 3
 
 
@@ -77,6 +77,8 @@ def load_state(folder: Path, device: torch.device) -> dict[str, Any]:
 def _encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     """Encode JSON scalars as they are and the rest as `{kind: contents}`, filling `tensors`."""
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, ImageToken):
+        return {"image": [int(value), vars(value.image)]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value) is dict:
@@ -136,6 +138,8 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
             rows, shape = decode(contents)
             sequences = tuple(tuple(_to_sequence(*arrays) for arrays in row) for row in rows)
             return with_shape(sequences, shape, device)
+        case "image":
+            return ImageToken.of(contents[0], PlacedImage(**contents[1]))
         case "sampled":
             ids, arrays = decode(contents)
             (sampled := SampledIds(_to_sequence(*arrays)))[:] = ids

@@ -344,6 +344,9 @@ class TrainSettings(EvalSettings):
         None,
         description="An adapter_config.json for the adapter; in a config file, LoRA's options.",
     )
+    vision_tower: Literal["auto", "train", "freeze"] = Field(
+        "auto", description="Whether the image encoder trains too. `auto` freezes it under --lora."
+    )
     reference_sync: int | None = Field(
         None, ge=1, description="Move the reference towards the policy every this many steps."
     )

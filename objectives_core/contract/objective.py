@@ -237,7 +237,7 @@ def check_objective(candidate: object) -> type[Objective]:
             )
         for parameter in parameters:
             is_service = parameter.name == REWARDS or parameter.name in services
-            optional = is_service and parameter.default is None
+            optional = (is_service or hook is candidate.setup) and parameter.default is None
             if parameter.default is not parameter.empty and not optional:
                 raise UsageError(
                     f"{title}.{hook.__name__} gives `{parameter.name}` a default, but each "

@@ -61,8 +61,8 @@ class SamplerSetup:
 class Sampler(ABC):
     """Draws the policy's completions. `--sampler NAME:TEXT` calls the class with the text.
 
-    With several ranks, only the main one has a sampler. No two calls overlap, but they may come
-    from different threads. Raise `TrainingError` to stop the run after a checkpoint.
+    With several ranks, only the main one has a sampler. Calls before `close` never overlap, but may
+    come from different threads. Raise `TrainingError` to stop the run after a checkpoint.
     """
 
     def start(self, setup: SamplerSetup) -> None:  # noqa: B027
@@ -84,4 +84,4 @@ class Sampler(ABC):
         return ""
 
     def close(self) -> None:  # noqa: B027
-        """Clean up. It is called however the run ends."""
+        """Clean up. It is called however the run ends, even during a background `generate`."""

@@ -30,6 +30,8 @@ class ModelRequirements:
     other_tokenizer_advice: str = ""
     own_tokenizer: bool = False
     mixes_samples: bool = False
+    vision_tower: str = "auto"
+    """The run's --vision-tower, for the policy."""
     images: bool = False
     """Whether the model will be given images. The engine sets this once it has read the data."""
     image_tokens: int = 0

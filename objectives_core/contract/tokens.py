@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from objectives_core.contract.images import PlacedImage
+from objectives_core.contract.images import ImageToken, PlacedImage, images_in
 from objectives_core.contract.pattern import CustomAttentionMask, Ints as Ints, Pattern
 from objectives_core.contract.rollout import Rollout
 from objectives_core.errors import UsageError
@@ -45,7 +45,10 @@ class TokenSequence:
     @property
     def inputs(self) -> Ints:
         """The ids that the model must run: if causal, only those before the last scored token."""
-        return self.ids[: self.scored[-1]] if self.custom_mask is None else self.ids
+        if self.custom_mask is not None:
+            return self.ids
+        end = self.scored[-1]
+        return self.ids[: max([end, *(image.end for image in self.images if image.start < end)])]
 
     @property
     def can_run(self) -> bool:
@@ -101,12 +104,15 @@ class Tokens:
         *,
         device: torch.device | str = "cpu",
     ) -> None:
-        """Build a field from ids and a loss mask: `scored[r][t]` flags `sequences[r][t]`."""
+        """Build a field from ids and a loss mask: `scored[r][t]` flags `sequences[r][t]`.
+
+        Ids from `tolist` bring their images along, whose tokens are never scored.
+        """
         if [len(ids) for ids in sequences] != [len(flags) for flags in scored]:
             raise UsageError("Tokens needs one flag in `scored` for each id in `sequences`.")
+        pairs = zip(sequences, scored, strict=True)
         rows = tuple(
-            (TokenSequence.of(ids, np.flatnonzero(flags)),)
-            for ids, flags in zip(sequences, scored, strict=True)
+            (_sequence(ids, np.flatnonzero(flags), images_in(ids)),) for ids, flags in pairs
         )
         self._set(rows, _row_shape(rows, grouped=False), torch.device(device), None)
 
@@ -199,8 +205,8 @@ class Tokens:
         """Return each row's scored ids, or with `context` its whole sequence, without padding."""
 
         def ids(sequence: TokenSequence) -> Any:
-            if context:
-                return sequence.ids.tolist()
+            if context or (len(sequence.scored) == len(sequence.ids) > 0 and sequence.images):
+                return _with_images(sequence)
             return SampledIds(sequence) if sequence.rollout else sequence.targets.tolist()
 
         lists = [list(map(ids, row)) for row in self._rows]
@@ -259,8 +265,22 @@ def _joined(
         tail, added = source.ids[start:].tolist(), source.scored - start
         rollout = replace(rollout, prompt=head.ids, logprobs=None) if scored and not kept else None
     positions = [*kept, *(added + len(head.ids) if scored else ())]
-    joined = TokenSequence.of([*head.ids.tolist(), *tail], positions)
-    return replace(joined, images=head.images, rollout=rollout)
+    images = head.images + images_in(tail, len(head.ids))
+    return replace(_sequence([*head.ids.tolist(), *tail], positions, images), rollout=rollout)
+
+
+def _sequence(ids: Any, scored: Any, images: tuple[PlacedImage, ...]) -> TokenSequence:
+    sequence = replace(TokenSequence.of(ids, scored), images=images)
+    if not (images and sequence.can_run):  # A prompt lists all of its tokens as scored.
+        return sequence
+    return replace(sequence, scored=sequence.scored[sequence.content[sequence.scored] >= 0])
+
+
+def _with_images(sequence: TokenSequence) -> list[int]:
+    ids: list[int] = sequence.ids.tolist()
+    for image in sequence.images:
+        ids[image.start] = ImageToken.of(ids[image.start], image)
+    return ids
 
 
 def _digests(sequence: TokenSequence) -> list[str]:

@@ -17,6 +17,7 @@ from objectives_core.contract.rollout import Episode, Rollout
 from objectives_core.contract.sampler import Sample, SampleRequest
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.images import slots, stored
 from objectives_core.data.messages import Conversation
 from objectives_core.data.replies import chat_options, encode_row
 from objectives_core.episodes.chat import EpisodeChat
@@ -84,7 +85,8 @@ class _Playing:
         self._player, self._job, self._row, self._max_length = player, job, job.row, max_length
         self.session = Session(player.spec, player.limits, job.row.index, player.warn_once)
         self._identity: _Identity | None = _Identity()
-        self._start, self._prompt = job.prompt, list(job.row.prompt or ())
+        self._start, messages = job.prompt, list(job.row.prompt or ())
+        self._prompt = slots.in_raw_prompt(messages, job.row.columns, job.prompt.images)
         self._ids: list[int] = []
         self._scored: list[int] = []
         self._samples: list[Sample] = []
@@ -162,7 +164,7 @@ class _Playing:
     def sequence(self) -> TokenSequence:
         session, by_turn = self.session, [sample.logprobs for sample in self._samples]
         counts = {"turns": len(by_turn), "out_of_turns": int(self._out_of_turns)} | session.counts
-        conversation = self._prompt, self._messages, self._texts
+        conversation = stored.without_sources(self._prompt), self._messages, self._texts
         episode = Episode(*conversation, session.reward, counts, session.environment)
         known = [np.asarray(values, np.float32) for values in by_turn if values is not None]
         logprobs = np.concatenate(known) if len(known) == len(by_turn) else None

@@ -1,7 +1,7 @@
 """Decoders: sources of next-token logits, with transformers' KV cache or with none."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from objectives_core.contract.tokens import TokenSequence
+from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.hf_utils import unwrap_peft
 from objectives_core.models.packing import split_by_budget
 from objectives_core.models.runner import Runner
 from objectives_core.models.scorer import last_token_only
+from objectives_core.models.verify.self_check import probe_ids
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Decoder(Protocol):
         return None
 
 
+def position_offsets(runner: Runner, prompts: Sequence[TokenSequence]) -> Ints:
+    """Return each row's position less its index. Under multimodal RoPE, an image takes fewer."""
+    distinct, vision = {prompt.key: prompt for prompt in prompts}, runner.vision
+    offsets = {key: vision.position_offset(p) if vision else 0 for key, p in distinct.items()}
+    return np.array([offsets[prompt.key] for prompt in prompts])
+
+
 class HFCacheDecoder(Decoder):
     """Decode with the model's own KV cache, over left-padded prompts."""
 
@@ -54,13 +62,27 @@ class HFCacheDecoder(Decoder):
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
 
     def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
-        distinct = {prompt.key: prompt.ids for prompt in prompts}
-        lengths = np.array([len(prompt) for prompt in distinct.values()])
-        width = int(lengths.max())
-        ids = np.stack([np.pad(p, (width - len(p), 0), mode="edge") for p in distinct.values()])
-        is_token = np.arange(width) >= width - lengths[:, None]
-        self._attention_mask = self._runner.tensor(is_token).long()
-        logits = self._forward(self._runner.tensor(ids))
+        runner, distinct = self._runner, {prompt.key: prompt for prompt in prompts}
+        sequences = list(distinct.values())
+        width = max(len(sequence.ids) for sequence in sequences)
+
+        def left_padded(rows: Iterable[Ints], value: int = 0) -> Ints:
+            return np.stack([np.pad(x, (width - len(x), 0), constant_values=value) for x in rows])
+
+        ids = left_padded((s.ids for s in sequences), probe_ids(runner.module)[0])
+        self._attention_mask = runner.tensor(left_padded(np.ones_like(s.ids) for s in sequences))
+        self._offsets = runner.tensor(position_offsets(runner, sequences))[:, None]
+        arrays = {"position_ids": left_padded(np.arange(len(s.ids)) for s in sequences)}
+        if (vision := runner.vision) and any(sequence.images for sequence in sequences):
+            arrays |= vision.token_types(ids)
+            if vision.has_rope_axes:
+                own = list(map(vision.positions, sequences))
+                axes = max(len(x) for x in own if x.ndim == 2)
+                by_axis = zip(*(np.broadcast_to(x, (axes, x.shape[-1])) for x in own), strict=True)
+                arrays["position_ids"] = np.stack(list(map(left_padded, by_axis)))
+        inputs = {name: runner.tensor(array) for name, array in arrays.items()}
+        inputs |= runner.image_features([image for s in sequences for image in s.images])
+        logits = self._forward(runner.tensor(ids), **inputs)
         rows = [list(distinct).index(prompt.key) for prompt in prompts]
         self._select_rows(rows)
         return logits[self._runner.tensor(np.array(rows))]
@@ -68,23 +90,23 @@ class HFCacheDecoder(Decoder):
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         self._select_rows(rows)
         self._attention_mask = pad(self._attention_mask, (0, 1), value=1)
-        return self._forward(self._runner.tensor(np.array(tokens, np.int64))[:, None])
+        positions = self._attention_mask.sum(1, keepdim=True) - 1 + self._offsets
+        ids = self._runner.tensor(np.array(tokens, np.int64))[:, None]
+        return self._forward(ids, position_ids=positions)
 
     def _select_rows(self, rows: list[int]) -> None:
         if rows != list(range(len(self._attention_mask))):
             cache: Any = self._cache
             cache.reorder_cache(index := self._runner.tensor(np.array(rows, np.int64)))
-            self._attention_mask = self._attention_mask[index]
+            self._attention_mask, self._offsets = self._attention_mask[index], self._offsets[index]
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
         with self._runner.autocast():
             output = self._runner.module(
                 input_ids=ids,
                 attention_mask=self._attention_mask,
-                position_ids=positions,
                 use_cache=True,
-                **{self._cache_name: self._cache} | self._last_only,
+                **{self._cache_name: self._cache} | self._last_only | inputs,
             )
         self._cache = output[self._cache_name]
         logits: Tensor = output.logits[:, -1].float()

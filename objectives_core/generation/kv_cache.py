@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from objectives_core.contract.tokens import Ints, TokenSequence
-from objectives_core.generation.decoders import Decoder, Past, Pasts
+from objectives_core.generation.decoders import Decoder, Past, Pasts, position_offsets
 from objectives_core.generation.sampling import group_by_prompt
 from objectives_core.models.attention import (
     AttentionBackend,
@@ -27,7 +27,7 @@ from objectives_core.models.attention import (
 from objectives_core.models.hardware import matmul_dtype
 from objectives_core.models.lm_head import LMHead
 from objectives_core.models.memory import sampling_bytes
-from objectives_core.models.packing import Layout, pack, split_by_budget
+from objectives_core.models.packing import Layout, split_by_budget
 from objectives_core.models.runner import Runner
 from objectives_core.models.scorer import last_token_only
 
@@ -50,6 +50,7 @@ class StaticKVCacheDecoder(Decoder):
     def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
         self._slots = np.arange(len(prompts))
         self._lengths = np.array([len(prompt.ids) for prompt in prompts])
+        self._offsets = position_offsets(self._runner, prompts)  # By row.
         known = {slot: past for slot, past in enumerate(pasts) if past is not None}
         logits = self._resume(prompts, known) if known else {}
         logits |= self._prefill(prompts, [n for n in range(len(prompts)) if n not in known])
@@ -67,14 +68,16 @@ class StaticKVCacheDecoder(Decoder):
         distinct = [last_token_only(prompts[same[0]]) for same in slots_by_prompt]
         logits_by_slot: dict[int, Tensor] = {}
         for group in split_by_budget([[s] for s in distinct], layout, runner.runtime.token_budget):
-            row = pack([distinct[number] for number in group], layout is Layout.TREE)
+            row = runner.pack([distinct[number] for number in group], layout)
             copies = [(slots_by_prompt[n], path) for n, path in zip(group, row.paths, strict=True)]
             index = runner.tensor(_copy_index(copies))
             attention = runner.attention(row.segments)
             prefill = _Prefill(attention, self._cache, index, len(prompts), self._max_length)
             ends = np.array([path[-1] for path in row.paths])
             needed = np.unique(ends)
-            states = runner.forward_packed(row.ids, row.positions, prefill, needed, self._patches)
+            states = runner.forward_packed(
+                row.ids, row.positions, prefill, needed, self._patches, row.images
+            )
             logits = self._head(states[runner.tensor(ends)])
             for (same, _), prompt_logits in zip(copies, logits, strict=True):
                 logits_by_slot |= dict.fromkeys(same, prompt_logits)
@@ -96,7 +99,7 @@ class StaticKVCacheDecoder(Decoder):
         for group in split_by_budget(rows, Layout.PACKED, runner.runtime.token_budget):
             spans = [(slots[n], pasts[slots[n]].length, self._lengths[slots[n]]) for n in group]
             ids = np.concatenate([tails[number] for number in group])
-            positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
+            positions = np.concatenate([np.arange(a, b) + self._offsets[n] for n, a, b in spans])
             ends = np.cumsum([len(tails[number]) for number in group]) - 1
             append = _Append(self._cache, spans, runner)
             states = runner.forward_packed(ids, positions, append, ends, self._patches)
@@ -106,11 +109,12 @@ class StaticKVCacheDecoder(Decoder):
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         self._slots, self._lengths = self._slots[rows], self._lengths[rows]
+        self._offsets = self._offsets[rows]
         self._compact()
         by_slot = self._slots.argsort()
         positions = self._lengths[by_slot]
         step = _DecodeStep(self._cache, self._runner.tensor(positions), int(positions.max()) + 1)
-        ids = np.array(tokens)[by_slot]
+        ids, positions = np.array(tokens)[by_slot], positions + self._offsets[by_slot]
         states = self._runner.forward_packed(ids, positions, step, patches=self._patches)
         self._lengths = self._lengths + 1
         return self._head(states[self._runner.tensor(self._slots)])

@@ -117,16 +117,19 @@ def _budget(view: ModelView) -> int:
 def _probe_decoder(factory: DecoderFactory, runner: Runner) -> str | None:
     """Compare a few decode steps, with rows finishing on the way, against no KV cache."""
     ids = np.array(probe_ids(runner.module))
-    prompts, (first, second) = [ids[:7], ids[7:9], ids[:7]], ids[-2:].tolist()
+    long, short = (TokenSequence.of(part, ()) for part in (ids[:7], ids[7:9]))
+    long = runner.vision.probe.with_one_image if runner.vision else long
+    first, second = ids[-2:].tolist()
 
     def logprobs(decoder: decoders.Decoder) -> torch.Tensor:
         steps = [
-            decoder.start([TokenSequence.of(prompt, ()) for prompt in prompts]),
+            decoder.start([long, short, long]),
             decoder.extend([0, 1, 2], [first, second, second]),
             decoder.extend([1, 2], [first, first]),
             decoder.extend([1], [second]),
         ]
         return torch.cat(steps).log_softmax(-1)
 
-    differ = values_differ(logprobs(factory(runner, 10)), logprobs(decoders.NoCacheDecoder(runner)))
+    cached = logprobs(factory(runner, len(long.ids) + 3))
+    differ = values_differ(cached, logprobs(decoders.NoCacheDecoder(runner)))
     return "a cache changes its results" if differ else None

@@ -44,6 +44,7 @@ class SamplingOptions:
     tokenizer: Any
     vocab_size: int
     """The vocabulary size. Higher ids are never sampled, as some model of the run lacks them."""
+    media_ids: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, request: SampleRequest, vocabulary: Vocabulary) -> Self:
@@ -51,7 +52,14 @@ class SamplingOptions:
             (request.top_p, request.top_k, request.min_p),
             (request.stop, request.stop_ids),
         )
-        return cls(request.temperature, *cuts, *stops, vocabulary.tokenizer, vocabulary.size)
+        return cls(
+            request.temperature,
+            *cuts,
+            *stops,
+            vocabulary.tokenizer,
+            vocabulary.size,
+            vocabulary.media_ids,
+        )
 
     def stops(self, completion: list[int]) -> bool:
         """Whether the completion's last token is a stop token, or completes a stop string."""
@@ -104,6 +112,8 @@ def sample(
     logits = decoder.start([r.prompt for r in requests], [r.past for r in requests])
     generators = [torch.Generator(logits.device).manual_seed(r.seed) for r in requests]
     while True:
+        for token in options.media_ids:
+            logits[:, token] = -math.inf
         logits = _cut_tail(logits[:, : options.vocab_size], options)
         tokens = _gumbel_max(logits, [generators[i] for i in active], options.temperature)
         unfinished = []

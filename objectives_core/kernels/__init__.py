@@ -41,7 +41,7 @@ class _Kernels(FusedOps):
     def attention(
         self, segments: Sequence[Segment], varlen_dtypes: Collection[torch.dtype], blockwise: bool
     ) -> SegmentAttention:
-        if any(segment.mask is not None for segment in segments):
+        if any(s.mask is not None or s.sees_ahead is not None for s in segments):
             return SegmentAttention(segments, self.device)
         return FusedAttention(segments, self.device, varlen_dtypes, blockwise)
 

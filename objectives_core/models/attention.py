@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from types import FunctionType
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
@@ -112,6 +113,9 @@ class SegmentAttention(AttentionBackend):
             None if s.mask is None else torch.where(to_device(s.mask, device), 0, -inf)
             for s in segments
         ]
+        self.sees_ahead = [
+            None if s.sees_ahead is None else to_device(s.sees_ahead, device) for s in segments
+        ]
 
     def attend(self, inputs: AttentionInputs) -> Tensor:
         return self.within_budget(self._attend_by_segment, inputs)
@@ -140,7 +144,9 @@ class SegmentAttention(AttentionBackend):
             inputs.query.split(self.query_lengths, dim=2),
             self._split_by_path(inputs.key),
             self._split_by_path(inputs.value),
-            self.custom_masks,
+            map(
+                partial(_segment_mask, inputs), self.custom_masks, self.sees_ahead, self.key_lengths
+            ),
             strict=True,
         )
         outputs = (attend_segment(*segment, inputs) for segment in segments)
@@ -150,6 +156,15 @@ class SegmentAttention(AttentionBackend):
         # One gather and one split: slicing per segment would zero-fill a whole gradient each time.
         along_paths = states if self.key_index is None else states.index_select(2, self.key_index)
         return along_paths.split_with_sizes(self.key_lengths, dim=2)
+
+
+def _segment_mask(
+    inputs: AttentionInputs, custom_mask: Tensor | None, sees_ahead: Tensor | None, key_length: int
+) -> Tensor | None:
+    if sees_ahead is None:
+        return custom_mask
+    mask = inputs.rule.additive_mask(len(sees_ahead), key_length, inputs.query)
+    return mask.masked_fill(pad(sees_ahead, (key_length - len(sees_ahead), 0)), 0)
 
 
 def attend_segment(

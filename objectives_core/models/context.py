@@ -1,7 +1,7 @@
 """The immutable context in which an objective's hooks run on one batch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -11,6 +11,7 @@ from objectives_core.contract.tokens import TokenSequence
 from objectives_core.distributed.context import DistContext
 from objectives_core.models.deferred import DeferredCall
 from objectives_core.models.logprob_cache import BatchCache, RunLogprobCache
+from objectives_core.models.vision import FeatureCache
 
 Phase = Literal["prepare", "loss"]
 
@@ -52,6 +53,8 @@ class StepContext:
     run_cache: RunLogprobCache | None = None
     batch_caches: Mapping[str, BatchCache] = field(default_factory=lambda: defaultdict(BatchCache))
     """By role. Each is private to that role's model."""
+    image_caches: Mapping[Hashable, FeatureCache] = field(default_factory=lambda: defaultdict(dict))
+    """The batch's image features, for each frozen vision tower."""
 
     @property
     def is_collective(self) -> bool:

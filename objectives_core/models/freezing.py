@@ -8,6 +8,7 @@ from typing import Any
 
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.errors import UsageError
+from objectives_core.hf_utils import non_text_parts
 
 # What peft inserts between a layer's name and `weight`.
 _PEFT_PARTS = re.compile(r"\.(base_layer|original_module|(lora_\w+|modules_to_save)\.\w+)(?=\.)")
@@ -36,8 +37,10 @@ def freeze(module: Any, needs: ModelRequirements) -> None:
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
     before = _trainable(module)
+    tower = tuple(f"{x}." for x in non_text_parts(module)) if needs.vision_tower == "freeze" else ()
     for parameter in names:
-        if is_frozen(needs, *names[parameter]):
+        in_tower = all(name.startswith(tower) for name in names[parameter])
+        if in_tower or is_frozen(needs, *names[parameter]):
             parameter.requires_grad_(False)
     if (after := _trainable(module)) != before:
         vars(module)[_LAST_FREEZE] = before, after

@@ -36,6 +36,7 @@ from objectives_core.models.sample_options import SampleOptions
 from objectives_core.models.scorer import ScoreRunner
 from objectives_core.models.tokenizer import Vocabulary
 from objectives_core.models.validation import RequestValidator
+from objectives_core.models.vision import FeatureCache
 
 
 class Rollouts(Protocol):
@@ -77,6 +78,7 @@ class ModelView(Model):
             model.runner,
             runtime=replace(model.runner.runtime, token_budget=context.token_budget),
             router_losses=[] if self._trained and context.phase == "loss" else None,
+            image_cache=self._image_cache(),
         )
         self._activations = ActivationCache(self.runner)
         self._outputs: dict[tuple[float, bool], Outputs] = {}  # By temperature and grad mode.
@@ -90,7 +92,7 @@ class ModelView(Model):
         """Free the activations. Between hook calls, a kept view works but caches nothing."""
         self.model.closed_views.add(self)
         self._outputs.clear()
-        self.runner = replace(self.runner, router_losses=None)
+        self.runner = replace(self.runner, router_losses=None, image_cache=None)
         self._activations, self._closed = ActivationCache(self.runner), True
         self.context = replace(
             self.context,
@@ -98,6 +100,7 @@ class ModelView(Model):
             couples_rows=False,
             deferred=None,
             batch_caches=defaultdict(BatchCache),
+            image_caches=defaultdict(dict),
         )
 
     @property
@@ -276,6 +279,12 @@ class ModelView(Model):
             not watch.may_change or watch.version() == self._first_version
         )
 
+    def _image_cache(self) -> FeatureCache:
+        """A frozen tower's features last for the batch, and serve every model that shares it."""
+        vision = self.model.runner.vision
+        identity = vision and vision.frozen_identity
+        return {} if identity is None else self.context.image_caches[identity]
+
     def _begin(self, verb: str, fields: tuple[Tokens, ...], temperature: float = 1.0) -> None:
         self.model.validator.check(verb, fields, temperature)
         self._notice_changes()
@@ -287,7 +296,8 @@ class ModelView(Model):
             return
         own_head = watch.head_changed() and not isinstance(verified, ScoreRunner)
         plan = replace(verified.plan, logit_transform=None) if own_head else verified.plan
-        self.runner = replace(self.runner, plan=plan)
+        image_cache = None if watch.exposed else self.runner.image_cache
+        self.runner = replace(self.runner, plan=plan, image_cache=image_cache)
         if (version := watch.version()) != batch_cache.version or not self._has_run:
             self._activations, self._outputs = ActivationCache(self.runner), {}
         if version != batch_cache.version:

@@ -9,17 +9,13 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import (
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-)
 from transformers.utils import logging
 
 from objectives_core.distributed.fsdp import FSDP
 from objectives_core.errors import UsageError, as_usage_error
 from objectives_core.hf_utils import is_peft_model, unwrap_peft
 from objectives_core.models import freezing, quantized, weights
+from objectives_core.models.classes import classifier_class, language_model_class
 from objectives_core.models.compact import reporting_float32, stored
 from objectives_core.models.lora import check_adapter
 from objectives_core.models.source import ModelSource
@@ -81,7 +77,7 @@ def load_classifier(
         elif source.adapter_base is not None:
             module = reader.read()
         else:
-            module, missing = reader.from_pretrained(AutoModelForSequenceClassification)
+            module, missing = reader.from_pretrained(classifier_class(source.config))
             _refuse_missing(missing)
     return _place(module.requires_grad_(False), source, storage, warn)
 
@@ -145,9 +141,9 @@ class _Reader:
         if source.needs.score_head and not source.merges_adapter:
             # A SEQ_CLS adapter holds the score head, so the base's missing head needs no warning.
             reader = self if source.adapter_base is None else replace(self, warn=lambda _: None)
-            module = reader._read_scorer(AutoModelForSequenceClassification)
+            module = reader._read_scorer(classifier_class(source.config))
         else:
-            module, missing = self.from_pretrained(source.needs.model_class or AutoModelForCausalLM)
+            module, missing = self.from_pretrained(language_model_class(source))
             _refuse_missing(missing)
         if module.config.model_type != source.config.model_type:
             self.warn(
@@ -172,7 +168,7 @@ class _Reader:
         if is_peft_model(module):
             module = weights.merge_adapter(copy.deepcopy(module))
         state = {name: stored(value).clone() for name, value in module.state_dict().items()}
-        scorer = self._read_scorer(CLASSIFIERS[type(module.config)], state_dict=state)
+        scorer = self._read_scorer(classifier_class(module.config), state_dict=state)
         scorer.name_or_path = scorer.config.name_or_path = self.source.name
         return scorer
 
@@ -227,8 +223,8 @@ def _refuse_missing(names: list[str]) -> None:
 
 
 def _is_scorer(module: Any) -> bool:
-    classifier = CLASSIFIERS.get(type(module.config), ())
-    return isinstance(module, classifier) and module.config.num_labels == 1
+    is_classifier = any(c.__name__.endswith("SequenceClassification") for c in type(module).__mro__)
+    return is_classifier and module.config.num_labels == 1
 
 
 def _set_pad_token_id(module: Any, pad_id: int) -> None:

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from peft import PeftConfig, get_peft_config, get_peft_model
 from torch import nn
-from transformers import PreTrainedModel
 
 from objectives_core.config.switches import check_switches
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.errors import UsageError, as_usage_error
-from objectives_core.hf_utils import is_peft_model, unwrap_peft
+from objectives_core.hf_utils import is_peft_model, non_text_parts, unwrap_peft
 from objectives_core.models.compact import reporting_float32
 from objectives_core.models.freezing import is_frozen
 from objectives_core.models.source import ModelSource
@@ -95,7 +94,8 @@ def _lora_options(module: Any, needs: ModelRequirements, options: dict[str, Any]
         return options
     head = _score_head_names(module) if needs.score_head else []
     # An objective that runs the model itself may give it more than text.
-    unused = [] if needs.model_class else _non_text_parts(module)
+    is_used = needs.vision_tower == "train" or (needs.model_class and needs.vision_tower == "auto")
+    unused = [] if is_used else non_text_parts(module)
     excluded = [
         name
         for name, part in module.named_modules()
@@ -112,23 +112,6 @@ def _lora_options(module: Any, needs: ModelRequirements, options: dict[str, Any]
         "exclude_modules": excluded or None,
         "fan_in_fan_out": any(type(part).__name__ == "Conv1D" for part in module.modules()),
     } | options
-
-
-def _non_text_parts(module: Any) -> list[str]:
-    """Name a multimodal model's towers and projectors: all that is beside its language model."""
-    text_config = module.config.get_text_config()
-    if text_config is module.config:
-        return []
-    parts = dict(module.named_modules())
-    paths = (
-        name
-        for name, part in parts.items()
-        if isinstance(part, PreTrainedModel) and type(part.config) is type(text_config)
-    )
-    decoder = next(paths, "")
-    parent = decoder.rpartition(".")[0]
-    beside = (name for name in parts if name and name.rpartition(".")[0] == parent)
-    return [name for name in beside if decoder and name != decoder]
 
 
 def _score_head_names(module: Any) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from objectives_core.contract.images import PlacedImage
 from objectives_core.contract.pattern import Bools
 from objectives_core.contract.tokens import Ints, TokenSequence, common_prefix_length
 
@@ -35,15 +36,20 @@ class Segment:
     path: Ints
     mask: Bools | None = None
     """`[length, len(path)]`: a custom attention mask. With one, `path` may be in any order."""
+    sees_ahead: Bools | None = None
+    """`[length, length]`: which later tokens each token sees too, as within some models' images."""
 
 
 @dataclass(frozen=True)
 class PackedRow:
     ids: Ints
     positions: Ints
+    """`[tokens]`, or `[axes, tokens]` for multimodal RoPE."""
     segments: list[Segment]
     paths: list[Ints]
     """For each sequence, in the caller's order: the indices of its tokens in `ids`."""
+    images: tuple[PlacedImage, ...] = ()
+    """In the order of their tokens in `ids`."""
 
 
 def _walk_prefix_tree(
@@ -55,15 +61,16 @@ def _walk_prefix_tree(
     prefix tree depth first. A sequence with a custom attention mask shares no prefix.
     """
     inputs = [sequence.inputs for sequence in sequences]
+    contents = [s.content[: len(ids)] for s, ids in zip(sequences, inputs, strict=True)]
     order: Sequence[int] = range(len(inputs))
     if share:
-        order = sorted(order, key=lambda index: inputs[index].astype(">u4").tobytes())
+        order = sorted(order, key=lambda index: contents[index].astype(">u8").tobytes())
     previous = np.empty(0, np.int64)
     for index in order:
         causal = sequences[index].custom_mask is None
-        prefix_len = common_prefix_length(previous, inputs[index]) if share and causal else 0
+        prefix_len = common_prefix_length(previous, contents[index]) if share and causal else 0
         yield index, inputs[index], prefix_len
-        previous = inputs[index] if causal else previous[:0]
+        previous = contents[index] if causal else previous[:0]
 
 
 def pack(sequences: Sequence[TokenSequence], share: bool) -> PackedRow:
@@ -152,7 +159,7 @@ def _bundle_by_prompt(
     open_bundles: dict[bytes, _Bundle] = {}
     for index, (row, size) in enumerate(zip(rows, sizes, strict=True)):
         is_causal = row and not row[0].custom_mask
-        prompt = row[0].ids[: row[0].scored[0]] if is_causal else np.empty(0)
+        prompt = row[0].content[: row[0].scored[0]] if is_causal else np.empty(0)
         bundle = open_bundles.get(prompt.tobytes()) if len(prompt) > 1 else None
         if bundle is not None and bundle.tokens + size - len(prompt) <= max_tokens:
             bundle.rows.append(index)

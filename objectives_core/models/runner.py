@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from objectives_core.contract.images import PlacedImage
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.distributed.dtensor import is_sharded
 from objectives_core.errors import UsageError
@@ -21,7 +22,8 @@ from objectives_core.models.compact import reporting_float32, stored
 from objectives_core.models.fused_ops import FusedOps, LayerPatches, patch_forwards
 from objectives_core.models.hardware import to_device
 from objectives_core.models.lm_head import LMHead, LogitTransform
-from objectives_core.models.packing import PACKED_LAYOUTS, Layout, Segment, pack
+from objectives_core.models.packing import PACKED_LAYOUTS, Layout, PackedRow, Segment, pack
+from objectives_core.models.vision import FeatureCache, ImagePlan, Vision
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ExecutionPlan:
     """Sequences this long run alone, as the model's output depends on the longest in its input."""
     fused_layers: bool = False
     varlen_dtypes: frozenset[torch.dtype] = frozenset()
+    images: ImagePlan = ImagePlan()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Runner:
     """If given, each forward of a mixture of experts appends its weighted load-balancing loss."""
     layer_outputs: list[Tensor] | None = None
     """If given, each forward fills it with the model's `output_hidden_states`."""
+    vision: Vision | None = None
+    image_cache: FeatureCache | None = None
 
     @classmethod
     def of(cls, module: Any, plan: ExecutionPlan, runtime: RuntimeConfig, fused: FusedOps) -> Self:
@@ -131,6 +136,25 @@ class Runner:
             results.update(zip(sequences, logprobs.split(lengths), strict=True))
         return results
 
+    def pack(self, sequences: Sequence[TokenSequence], layout: Layout) -> PackedRow:
+        row = pack(sequences, layout is Layout.TREE)
+        return self.vision.add_to_row(row, sequences, self.plan.images) if self.vision else row
+
+    def image_features(self, images: Sequence[PlacedImage]) -> dict[str, Any]:
+        """Return the keywords that give these images to the model's forward."""
+        if self.vision is None or not images:
+            return {}
+
+        @contextmanager
+        def autocast() -> Iterator[None]:
+            with self.autocast(), reporting_float32():
+                yield
+
+        recompute = self.runtime.checkpointing != "off"
+        return self.vision.features(
+            images, self.image_cache, self.runtime.dtype, autocast, recompute
+        )
+
     def forward_packed(
         self,
         ids: Ints,
@@ -138,9 +162,10 @@ class Runner:
         backend: AttentionBackend,
         needed: Ints | None = None,
         patches: LayerPatches | None = None,
+        images: Sequence[PlacedImage] = (),
     ) -> Tensor:
         """Run one packed row. If `needed` is given, only those tokens' outputs must be right."""
-        input_ids = self.tensor(ids[None])
+        input_ids, features = self.tensor(ids[None]), self.image_features(images)
         subset = None if needed is None or len(needed) == len(ids) else self.tensor(needed)
         attention = partial(use_packed_attention, self.attention_configs)
         with self._forward_context(len(ids), attention, subset, patches):
@@ -148,8 +173,9 @@ class Runner:
                 input_ids=input_ids,
                 # With no mask, transformers would infer its own packing from the positions.
                 attention_mask=torch.ones_like(input_ids),
-                position_ids=self.tensor(positions[None]),
+                position_ids=self.tensor(positions[..., None, :]),
                 attention_backend=backend,
+                **features,
             )
         if not backend.calls:
             raise NotSupported("it does not attend through transformers' attention interface")
@@ -194,6 +220,8 @@ class Runner:
         layout = self.plan.layout
         limit = 0 if layout is Layout.SINGLE else self.plan.unbatched_from
         alone = [s for s in sequences if limit is not None and len(s.ids) >= limit]
+        if layout not in PACKED_LAYOUTS:
+            alone += [s for s in sequences if s.images and s not in alone]
         batched = [s for s in sequences if s not in alone]
         groups = [batched]
         if layout not in PACKED_LAYOUTS:
@@ -204,21 +232,36 @@ class Runner:
     def _run_packed(
         self, sequences: Sequence[TokenSequence], layout: Layout
     ) -> tuple[Tensor, list[Ints]]:
-        row = pack(sequences, layout is Layout.TREE)
+        row = self.pack(sequences, layout)
         tails = [
             path[s.logit_positions.min() :] for s, path in zip(sequences, row.paths, strict=True)
         ]
         needed = np.unique(np.concatenate(tails))
-        states = self.forward_packed(row.ids, row.positions, self.attention(row.segments), needed)
+        attention = self.attention(row.segments)
+        states = self.forward_packed(row.ids, row.positions, attention, needed, images=row.images)
         return states, row.paths
 
     def _run_padded(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, list[Ints]]:
         inputs = {name: self.tensor(array) for name, array in pad_batch(sequences).items()}
+        inputs |= self._image_inputs(sequences[0])
         self._reset_rope()
         with self._forward_context(inputs["input_ids"].numel()):
             states = self._forward(**inputs)
         width = inputs["input_ids"].shape[1]
         return states, [row * width + np.arange(len(s.ids)) for row, s in enumerate(sequences)]
+
+    def _image_inputs(self, sequence: TokenSequence) -> dict[str, Any]:
+        """Return the further keywords for a sequence with images, which runs alone if unpacked."""
+        if (vision := self.vision) is None or not sequence.images:
+            return {}
+        arrays = vision.token_types(sequence.ids[None])
+        if vision.has_rope_axes and self.plan.images.encodes_once:
+            arrays["position_ids"] = vision.positions(sequence)[:, None]
+        inputs = {name: self.tensor(array) for name, array in arrays.items()}
+        if self.plan.images.encodes_once:
+            return inputs | self.image_features(sequence.images)
+        pixels = vision.processor.pixels_together(sequence.images)
+        return inputs | {name: values.to(self.device) for name, values in pixels.items()}
 
     def _reset_rope(self) -> None:
         """Dynamic RoPE keeps the scale of its longest input so far, until it sees a short one."""

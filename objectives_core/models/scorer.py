@@ -51,9 +51,10 @@ class ScoreRunner(Runner):
             return super()._run_padded(sequences)
         ids, mask = (self.tensor(array) for array in pad_batch(sequences).values())
         ids = ids.masked_fill(mask == 0, self.module.config.get_text_config().pad_token_id)
+        images = self._image_inputs(sequences[0])
         self._reset_rope()
         with self._forward_context(ids.numel()):
-            scores = classifier_forward(self.module, input_ids=ids, attention_mask=mask)
+            scores = classifier_forward(self.module, input_ids=ids, attention_mask=mask, **images)
         return scores, [np.array([row]) for row in range(len(sequences))]
 
     def _head_inputs(self, inputs: dict[str, Any]) -> list[Tensor]:

@@ -159,6 +159,7 @@ def _check_architecture(model: ModelSource, flag: str) -> None:
     elif needs.score_head:
         wanted = "a model that transformers has a sequence classifier for"
         fits = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        fits = fits or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         fits = fits or _brings_class(model, flag, "AutoModelForSequenceClassification")
     else:
         wanted = "a causal language model"

@@ -152,3 +152,5 @@ class Vocabulary:
     """The smallest vocabulary size among those models."""
     sampling_limit: int
     """The most tokens of a prompt and its sampled completion."""
+    media_ids: tuple[int, ...] = ()
+    """Placeholders of images and videos. None is sampled, as it would have nothing to stand for."""

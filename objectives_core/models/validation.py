@@ -59,6 +59,13 @@ class RequestValidator:
         if not fields or not all(isinstance(field, Tokens) for field in fields):
             raise UsageError(f"{verb} takes token fields of the batch, such as `batch.chosen`.")
         self.check_model(verb)
+        if (vision := self._runner.vision) is not None:
+            sequences = (sequence for field in fields for sequence in sequences_of(field))
+            if any((sequence.content == vision.token_id).any() for sequence in sequences):
+                raise UsageError(
+                    f"{verb} got image tokens without their image. Build new Tokens from the lists "
+                    "of `tolist`, or with `followed_by`; a tensor or a Pattern holds no image."
+                )
 
     def check(self, verb: str, fields: tuple[Tokens, ...], temperature: float = 1.0) -> None:
         self.check_fields(verb, fields)

@@ -9,6 +9,7 @@ import torch
 from objectives_core.config.settings import EvalSettings, TrainSettings
 from objectives_core.contract.objective import PARAMETERS, POLICY, method, roles
 from objectives_core.contract.randomness import seed_torch
+from objectives_core.data.images.processor import ImageProcessor
 from objectives_core.distributed.fsdp import FSDP, wants_fsdp
 from objectives_core.errors import UsageError
 from objectives_core.generation.sampler import NativeSampler
@@ -32,7 +33,9 @@ from objectives_core.models.scorer import ScoreRunner
 from objectives_core.models.source import position_limit
 from objectives_core.models.tokenizer import Vocabulary, stop_ids
 from objectives_core.models.validation import RequestValidator
+from objectives_core.models.verify.images import ImageProbe, choose_image_plan
 from objectives_core.models.verify.self_check import choose_plan
+from objectives_core.models.vision import Vision
 from objectives_core.rewards.reward_model import RewardModel
 from objectives_core.training.engine import Engine
 from objectives_core.training.load_roles import check_precisions, load_roles
@@ -53,6 +56,9 @@ def build_engine(spec: Spec, sweep_cache: logprob_cache.MemoryLogprobCache | Non
     if fsdp and any(source.needs.model_class for source in spec.models.values()):
         raise UsageError(f"{spec.objective.name} runs a model itself. Use --parallel ddp.")
 
+    if any(source.needs.model_class and source.needs.images for source in spec.models.values()):
+        raise UsageError(f"{spec.objective.name} runs a model itself, so it cannot take images.")
+
     modules, lowered = load_roles(spec, fsdp)
     fingerprints = {role: fingerprint(module) for role, module in modules.items()}
     if dist.world_size > 1:
@@ -60,6 +66,8 @@ def build_engine(spec: Spec, sweep_cache: logprob_cache.MemoryLogprobCache | Non
         dist.require_same([with_adapter, fingerprints], "weights")
     frozen = {r: module for r, module in modules.items() if r not in (POLICY, *spec.followers)}
     keys = {role: logprob_cache.model_key(module, device) for role, module in frozen.items()}
+    if processor := _image_processor(spec):  # An option can change the pixels and no token.
+        keys = {role: f"{key} {processor.identity}" for role, key in keys.items()}
 
     checkpointing = (
         settings.gradient_checkpointing if isinstance(settings, TrainSettings) else "off"
@@ -140,6 +148,9 @@ def _verified_runners(
         if source is None:
             # A derived reference runs on the policy's plan, so that the two start out equal.
             runner = runners[POLICY].of(module, runners[POLICY].plan, runtime, kernels)
+            if (of_policy := runners[POLICY].vision) is not None:
+                runner = replace(runner, vision=(vision := Vision(module, of_policy.processor)))
+                vision.probe = of_policy.probe
         elif source.needs.model_class is not None:
             if fastest is not Layout.TREE or runtime.checkpointing == "on":
                 warn(
@@ -152,12 +163,21 @@ def _verified_runners(
             runner_class = ScoreRunner if source.needs.score_head else Runner
             runner = runner_class.of(module, ExecutionPlan(fastest, None), runtime, kernels)
             plan, reasons = choose_plan(runner, source.label)
+            if processor := _image_processor(spec):
+                runner = replace(runner, plan=plan, vision=(vision := Vision(module, processor)))
+                vision.probe = ImageProbe(vision)
+                plan, for_images = choose_image_plan(runner, vision.probe, source.label)
+                reasons += for_images
             if reasons:
                 how = "; ".join([plan.layout, *reasons])
                 warn(f"The {role} ({module.config.model_type}) runs on layout {how}.")
             runner = replace(runner, plan=plan)
         runners[role] = runner
     return runners
+
+
+def _image_processor(spec: Spec) -> ImageProcessor | None:
+    return spec.processor if spec.models[POLICY].needs.images else None
 
 
 def _vocabularies(spec: Spec, modules: dict[str, Any]) -> dict[str, Vocabulary]:
@@ -169,7 +189,11 @@ def _vocabularies(spec: Spec, modules: dict[str, Any]) -> dict[str, Vocabulary]:
         limit = min(position_limit(config) or sys.maxsize for config in configs)
         for_rows = spec.max_length if is_shared else limit
         limit = (is_shared and spec.settings.max_length) or limit
-        return Vocabulary(tokenizer, for_rows, stops, min(c.vocab_size for c in configs), limit)
+        size, media = min(config.vocab_size for config in configs), list[int]()
+        if processor := _image_processor(spec):
+            ids = processor.image_token_id, getattr(readers[0].config, "video_token_id", None)
+            media = [token for token in ids if token is not None and token < size]
+        return Vocabulary(tokenizer, for_rows, stops, size, limit, tuple(media))
 
     sharing = [module for role, module in modules.items() if role not in spec.own_tokenizers]
     by_role = dict.fromkeys(modules, vocabulary(spec.tokenizer, sharing, True))

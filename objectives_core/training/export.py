@@ -76,6 +76,8 @@ def save_policy(
             saving.save_model(module, folder, dtype, originals, merge=merge)
 
     copy_processor_files(module, source, folder)
+    if spec.processor and (source.needs.images or settings.processor_option):
+        spec.processor.save(folder)
     if settings.merge or not adapter_files.has_adapter(module):
         save_dense(merge=True)
         return sum(skipped)

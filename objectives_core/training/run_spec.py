@@ -122,6 +122,7 @@ class RunSpec(Generic[S]):
             return RunSpec.policy_only(objective, settings, process)
         needs = model_requirements(objective, settings.role)
         followers = _followers(objective, settings, needs)
+        needs[POLICY].vision_tower = getattr(settings, "vision_tower", "auto")
         names = _model_names(objective, settings, list(needs), followers)
         hub = Hub(settings.trust_remote_code, settings.revision_of)
         episodes = EpisodeSpec.find(settings)

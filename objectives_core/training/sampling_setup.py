@@ -15,6 +15,7 @@ from objectives_core.config.settings import EvalSettings, TrainSettings, flag
 from objectives_core.contract.objective import POLICY
 from objectives_core.contract.sampler import Sampler, SamplerSetup
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.images.reader import ImageReader
 from objectives_core.distributed.context import DistContext
 from objectives_core.distributed.gather import on_main_with_weights
 from objectives_core.episodes.chat import EpisodeChat
@@ -48,7 +49,9 @@ def episode_player(spec: Spec) -> EpisodePlayer | None:
             template = json.loads(Path(template).expanduser().read_bytes())
     chat = EpisodeChat(spec.tokenizer, list(spec.episodes.schemas), template)
     sizes = settings.max_turns, settings.max_turn_tokens, settings.max_observation_chars
-    encoder, limits = Encoder(spec.tokenizer, chat=spec.chat), Limits(*sizes, settings.tool_timeout)
+    images = spec.processor and ImageReader(spec.processor, columns=())
+    encoder = Encoder(spec.tokenizer, chat=spec.chat, images=images)
+    limits = Limits(*sizes, settings.tool_timeout)
     return EpisodePlayer(spec.episodes, limits, chat, encoder, spec.process.console.warn_once)
 
 

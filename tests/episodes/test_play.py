@@ -10,7 +10,7 @@ import torch
 
 import objectives_core as oc
 from objectives_core.contract.tokens import sequences_of
-from objectives_core.generation import kv_cache
+from objectives_core.models.packing import pack
 from objectives_core.models.runner import Runner
 from objectives_core.rewards.reward_model import RewardModel
 from plain import scored_logits
@@ -148,7 +148,7 @@ def test_greedy_turns_are_the_models_own_and_no_token_is_read_twice(
         "forward_packed",
         lambda s, ids, *a, **k: read.append(len(ids)) or forward(s, ids, *a, **k),
     )
-    monkeypatch.setattr(kv_cache, "pack", lambda rows, _, pack=kv_cache.pack: pack(rows, False))
+    monkeypatch.setattr(Runner, "pack", lambda _, rows, __: pack(rows, share=False))
     field = engine.prepare(batch, step=1).completion
     assert scored_logits(model, field).argmax(-1).equal(field.ids[field.mask])
     if family == "mamba":

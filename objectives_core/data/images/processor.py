@@ -109,21 +109,23 @@ class ImageProcessor:
             )
         return {name: v for name, v in output.items() if name not in (*_TEXT_OUTPUTS, _OFFSETS)}
 
-    def probe(
-        self, folder: Path, seed: int = 0, size: tuple[int, int] = (56, 56)
-    ) -> tuple[list[int], PlacedImage]:
-        """Write an image of noise in `folder`. Return its ids with wrappers, and its place."""
-        text = self.slot.replace(self.placeholder, self.expansion(size).text)
+    def together(self, images: Sequence[PlacedImage | ImageFile], text: str) -> dict[str, Tensor]:
+        """Return all that the processor gives for a text with these images."""
+        opened = [files.open_image(image.path, image.digest) for image in images]
+        return dict(self.hf(images=[opened], text=[text], return_tensors="pt"))
+
+    def pixels_together(self, images: Sequence[PlacedImage]) -> dict[str, Tensor]:
+        output = self.together(images, self.placeholder * len(images))
+        return {name: values for name, values in output.items() if name not in _TEXT_OUTPUTS}
+
+    def noise(self, folder: Path, size: tuple[int, int]) -> ImageFile:
+        """Write an image of noise in `folder`, for the self-check."""
         from PIL import Image
 
-        noise = np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)
-        data = files.as_png(Image.fromarray(noise))
-        file = ImageFile(
-            str(folder / f"{seed}-{size[0]}x{size[1]}.png"), files.digest_of_bytes(data), size
-        )
-        Path(file.path).write_bytes(data)
-        ids = self._encode(text)
-        return ids, self.place(ids, [file])[0]
+        noise = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+        data, path = files.as_png(Image.fromarray(noise)), folder / f"{size[0]}x{size[1]}.png"
+        path.write_bytes(data)
+        return ImageFile(str(path), files.digest_of_bytes(data), size)
 
     def place(self, ids: Sequence[int], images: Sequence[ImageFile]) -> tuple[PlacedImage, ...]:
         """Locate each image among the image tokens of `ids`."""

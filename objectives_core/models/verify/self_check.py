@@ -180,7 +180,8 @@ def run_probe(runner: Runner, probe: Callable[[Runner], str | None]) -> str | No
     plan = replace(runner.plan, unbatched_from=None)
     try:
         with torch.no_grad(), true_float32(runner.device):
-            return probe(replace(runner, plan=plan, runtime=FLOAT32, router_losses=None))
+            runner = replace(runner, plan=plan, runtime=FLOAT32, router_losses=None)
+            return probe(replace(runner, image_cache=runner.vision and runner.vision.probe_cache))
     except Exception as error:
         return f"its forward {probe_failure(error)}"
 
