@@ -7,7 +7,9 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 import objectives_core as oc
 from objectives_core.contract.randomness import seed_streams
 from objectives_core.generation.sampling import SamplingOptions, _cut_tail
-from support import policy_and_prompts
+from objectives_core.testing.tiny import tiny_reward
+from support import policy_and_prompts, start
+from tiny import PROMPTS, make_model
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,8 @@ def test_the_tokens_that_stay_are_those_that_transformers_keeps(top_p, top_k, mi
 
 
 def test_a_call_overrides_the_runs_flag():
-    policy, prompts = policy_and_prompts(top_k=1)
+    engine, batch = start("grpo", make_model(), PROMPTS, reward=tiny_reward, top_k=1)
+    policy, prompts = engine.policy, batch.prompt
     greedy = policy.sample(prompts, max_new_tokens=6, temperature=0).tolist()
     assert policy.sample(prompts, max_new_tokens=6).tolist() == greedy
     assert policy.sample(prompts, max_new_tokens=6, top_k=0).tolist() != greedy
