@@ -36,6 +36,10 @@ def apply_config_file(
                 f"{path}: --data replaces the file's dataset, and so its held-out rows too. "
                 "To evaluate, pass --eval-data or --eval-split."
             )
+        # Other trainers take their tools in code, so the file's limit may have nothing to act on.
+        has_episodes = any((values | flags).get(key) for key in ("tool", "environment"))
+        if is_translated and not has_episodes and values.pop("max_turns", None):
+            note(f"{path}: its limit on tool calls has no effect without --tool or --environment.")
         flags = _merge(values, flags, kind)
     if objective is None:
         raise UsageError("Name an objective, here or as `objective` in a --config file.")

@@ -11,6 +11,7 @@ from objectives_core.contract.sums import Combination, term_labels
 from objectives_core.errors import UsageError, explain, suggest
 from objectives_core.registry.discovery import find
 from objectives_core.registry.files import FILE
+from objectives_core.registry.precedence import is_inherited_option
 
 NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _TERM = re.compile(
@@ -68,9 +69,14 @@ def _build_sum(
     labels = term_labels([cls.name for _, cls, _ in terms])
     known: set[str] = set()
     built = []
+    fields = [pair for _, cls, _ in terms for pair in cls.model_fields.items()]
+    taken = {field.alias or name for name, field in fields if not is_inherited_option(field)}
     for label, (weight, cls, values) in zip(labels, terms, strict=True):
         keys = {key: n for n, field in cls.model_fields.items() for key in (n, field.alias or n)}
         keys |= {f"{label}.{key}": name for key, name in keys.items()}
+        for name in taken & cls.model_fields.keys():
+            if is_inherited_option(cls.model_fields[name]):
+                del keys[name]  # The bare name means the other term's own.
         known.update(keys)
         term_overrides = {name: overrides[key] for key, name in keys.items() if key in overrides}
         built.append((weight, _build(cls, values | term_overrides)))

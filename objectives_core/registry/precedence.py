@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 
 def giving_way(*offers: Any) -> list[Any]:
     """Set `gives_way` on each class or function, and return them as a hook's list.
@@ -11,3 +13,8 @@ def giving_way(*offers: Any) -> list[Any]:
     for offer in offers:
         offer.gives_way = True
     return list(offers)
+
+
+def is_inherited_option(field: FieldInfo) -> bool:
+    """Whether a base class marked this hyperparameter as yielding its name to a plugin's own."""
+    return isinstance(field.json_schema_extra, dict) and "gives_way" in field.json_schema_extra

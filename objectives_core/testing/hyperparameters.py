@@ -23,6 +23,7 @@ from objectives_core.contract.sums import has_sampler, terms_of
 from objectives_core.contract.tokens import Tokens
 from objectives_core.errors import UsageError
 from objectives_core.models.context import StepContext
+from objectives_core.registry.precedence import is_inherited_option
 from objectives_core.testing.harness import STEPS, Harness, changes_over_time
 from objectives_core.training.run_spec import model_requirements
 
@@ -53,7 +54,9 @@ def _without_effect(term: Objective, harness: Harness) -> list[str]:
     harness.run()  # If the objective fails as it is, say so.
     probe = _Probe(harness)
     idle, switched = [], []
-    for name in type(term).model_fields:
+    for name, field in type(term).model_fields.items():
+        if is_inherited_option(field):  # The base class answers for it.
+            continue
         variants = list(_variants(term, name))
         if (changed := next((v for v in variants if probe.differ(term, v)), None)) is None:
             idle += [name] if variants else []

@@ -12,6 +12,7 @@ from objectives_distillation.alignment import matching_prompts, translate
 from objectives_distillation.distances import FLOOR
 from objectives_distillation.gkd import Lessons, Questions
 from objectives_distillation.unused import refuse_changed
+from objectives_online.sampling import SamplingOptions, sampling_options
 
 
 class LastReplies(Lessons):
@@ -71,7 +72,7 @@ class Aligned(Schema):
     """The student sampled the completions, so the batch is on-policy."""
 
 
-class AcrossTokenizers(Objective):
+class AcrossTokenizers(Objective, SamplingOptions):
     """Base class for cross-tokenizer distillation. A subclass defines `loss` on `Aligned`."""
 
     schema = LastReplies
@@ -104,7 +105,8 @@ class AcrossTokenizers(Objective):
         if self.lmbda == 1:
             refuse_changed(self, "seq_kd", when="while lmbda is 1")
         if not (self.lmbda or self.seq_kd):
-            refuse_changed(self, "max_new_tokens", "temperature", when="while no model writes")
+            unused = "max_new_tokens", "temperature", *sampling_options(self)
+            refuse_changed(self, *unused, when="while no model writes")
         if not self.use_extended_uld:
             refuse_changed(self, "uld_token_merge_strategy", when="without use_extended_uld")
         return self
@@ -154,6 +156,9 @@ class AcrossTokenizers(Objective):
         sampled = []
         if fits.any():
             sampled = model.sample(
-                prompts[fits], max_new_tokens=self.max_new_tokens, temperature=self.temperature
+                prompts[fits],
+                max_new_tokens=self.max_new_tokens,
+                temperature=self.temperature,
+                **sampling_options(self),
             ).tolist()
         return prompts.followed_by([sampled.pop(0) if fit else [] for fit in fits.tolist()])

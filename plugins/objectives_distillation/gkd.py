@@ -1,13 +1,14 @@
 """GKD. Unlike in TRL, `temperature` applies to the loss as well as sampling, and defaults to 1."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from objectives_core import Demonstrations, Loss, Model, Objective, Setup
+from objectives_online.sampling import SamplingOptions, sampling_options
 
 
 class Lessons(Demonstrations):
@@ -30,7 +31,7 @@ class Questions(Lessons):
         return {"completion": ""} | row if unanswered or prompt_only else row
 
 
-class GKD(Objective):
+class GKD(Objective, SamplingOptions):
     """Generalised knowledge distillation: match the teacher's next-token distributions.
 
     loss = β·KL(p‖M) + (1-β)·KL(q‖M) per token, the generalised Jensen-Shannon divergence (JSD) of
@@ -59,6 +60,12 @@ class GKD(Objective):
         default=128, ge=1, description="Maximum tokens in a sampled completion."
     )
 
+    @model_validator(mode="after")
+    def _sampling_options_are_used(self) -> Self:
+        if not (self.lmbda or self.seq_kd) and (unused := sampling_options(self)):
+            raise ValueError(f"{min(unused)} has no effect while no model writes")
+        return self
+
     def row_schema(self) -> type[Lessons]:
         return Questions if self.lmbda == 1 or self.seq_kd else Lessons
 
@@ -71,7 +78,10 @@ class GKD(Objective):
             return batch
         sampler = policy if by_student else teacher
         completion = sampler.sample(
-            batch.prompt, max_new_tokens=self.max_new_tokens, temperature=self.temperature
+            batch.prompt,
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            **sampling_options(self),
         )
         return batch.replace(completion=completion, by_student=by_student)
 

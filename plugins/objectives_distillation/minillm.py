@@ -21,6 +21,7 @@ from objectives_online.common import (
     fill_missing_rewards,
     log_ratio,
 )
+from objectives_online.correction import CorrectionOptions, correction
 from objectives_online.groups import centre_and_std, sample_groups
 
 
@@ -36,7 +37,7 @@ class Attempts(Schema):
     """`[rows]`. None without reward functions."""
 
 
-class MiniLLM(Online):
+class MiniLLM(Online, CorrectionOptions):
     """On-policy distillation by policy gradient: reward tokens that the teacher finds likelier.
 
     With teacher p, student q and r = log p(y) - log q(y), token t has the advantage
@@ -115,7 +116,9 @@ class MiniLLM(Online):
             metrics["sampled_kl"] = -token_rewards
         ratio = log_ratio(logprobs, batch.old).exp()
         surrogate, clipped = clipped_surrogate(ratio, advantage, self.epsilon, self.epsilon)
-        per_token_loss = -surrogate
+        weights, mismatch = correction(self, logprobs, batch.old, completion)
+        per_token_loss = -surrogate * weights
+        metrics |= mismatch
         if self.single_step_decomposition:
             kl = policy.map_logits(_reverse_kl, completion, teacher, temperature=self.temperature)
             per_token_loss = per_token_loss + kl

@@ -44,9 +44,10 @@ class Privileged(Schema):
         is_chat = isinstance(prompt, list)
         if is_chat and not (prompt and _is_user(prompt[-1])):
             raise ValueError(f"'{name}' must end with the user's message")
-        request = _text(prompt[-1] if is_chat else prompt)
-        text = cls.template.format(prompt=request, privileged_context=context)
-        seen = [*prompt[:-1], {"role": "user", "content": text}] if is_chat else text
+        request, images = _without_images(prompt[-1]) if is_chat else (prompt, [])
+        text = cls.template.format(prompt=_text(request), privileged_context=context)
+        content = [*images, {"type": "text", "text": text}] if images else text
+        seen = [*prompt[:-1], {"role": "user", "content": content}] if is_chat else text
         return filled | {"teacher_prompt": seen}
 
     @classmethod
@@ -73,6 +74,14 @@ def _messages_or_text(cell: Any) -> Any:
                 if any(map(_role, messages := parse(cell.strip()))):
                     return messages
     return [cell] if _role(cell) else cell
+
+
+def _without_images(turn: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Take the image parts out of a message, and return both."""
+    if not isinstance(parts := turn.get("content"), list):
+        return turn, []
+    images = [x for x in parts if isinstance(x, dict) and x.get("type") in ("image", "image_url")]
+    return turn | {"content": [x for x in parts if x not in images]}, images
 
 
 def _role(turn: Any) -> str:

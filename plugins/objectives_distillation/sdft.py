@@ -5,9 +5,10 @@ from pydantic import Field, field_validator
 from objectives_core import Loss, Model, Objective, Setup
 from objectives_distillation.gkd import GKD
 from objectives_distillation.privileged import Privileged, with_template
+from objectives_online.sampling import SamplingOptions, sampling_options
 
 
-class SDFT(Objective):
+class SDFT(Objective, SamplingOptions):
     """Self-distillation fine-tuning: learn from an average of oneself that has seen the answer.
 
     loss = mean over a sampled completion's tokens of KL(π(· | prompt) ‖ π_ema(· | teacher_prompt)).
@@ -48,7 +49,10 @@ class SDFT(Objective):
 
     def prepare(self, batch: Privileged, policy: Model) -> Privileged:
         sampled = policy.sample(
-            batch.prompt, max_new_tokens=self.max_new_tokens, temperature=self.temperature
+            batch.prompt,
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            **sampling_options(self),
         )
         seen = batch.teacher_prompt.followed_by(sampled)
         return batch.replace(sampled=sampled, teacher_prompt=seen)

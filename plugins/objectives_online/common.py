@@ -21,6 +21,8 @@ from objectives_core import (
     column,
     giving_way as giving_way,
 )
+from objectives_online.correction import CorrectionOptions, warn_if_uncorrected
+from objectives_online.sampling import SamplingOptions, sampling_options
 
 _ASSISTANT_ROLES = ("assistant", "gpt", "model", "function_call", "tool_call")
 Average = Literal["tokens", "completions", "max_new_tokens"]
@@ -57,7 +59,7 @@ def _parse_messages(cell: Any) -> Any:
     return cell
 
 
-class Online(Objective):
+class Online(Objective, SamplingOptions):
     """Base class for objectives that train on rollouts: completions sampled during training."""
 
     schema = Prompts
@@ -76,9 +78,13 @@ class Online(Objective):
 
     def roll_out(self, model: Model, prompts: Tokens, **options: Any) -> Tokens:
         """Sample one completion per prompt. `options` go to `Model.sample`."""
-        return model.sample(
+        options = sampling_options(self) | options
+        completion = model.sample(
             prompts, max_new_tokens=self.max_new_tokens, temperature=self.temperature, **options
         )
+        if isinstance(self, CorrectionOptions) and model.updates:
+            warn_if_uncorrected(self, completion)
+        return completion
 
     def logprobs(self, model: Model, completion: Tokens) -> Tensor:
         """Return per-token log-probs at the sampling temperature, `[rows, tokens]`."""

@@ -3,7 +3,8 @@ from pydantic import Field
 
 from objectives_core import Loss, Model
 from objectives_online.common import k3, log_ratio, row_mean, token_metrics
-from objectives_online.groups import GroupRelative, Rollouts
+from objectives_online.correction import correction, scale_gradient, scale_value
+from objectives_online.groups import GroupRelative, Rollouts, trained_tokens, with_entropy_bonus
 
 
 class GMPO(GroupRelative):
@@ -28,9 +29,14 @@ class GMPO(GroupRelative):
         clipped = torch.where(
             positive, log_ratios.clamp(max=epsilon_high), log_ratios.clamp(min=-self.epsilon)
         )
-        losses = -batch.advantage * row_mean(clipped, completion).exp() * (completion.lengths > 0)
+        weights, mismatch = correction(self, logprobs, batch.old, completion)
+        trained = trained_tokens(self, batch)
+        mean = (scale_gradient(clipped, weights) * trained).sum(-1) / trained.sum(-1).clamp(min=1)
+        # The mean weight is 0 for a row that is masked out.
+        losses = scale_value(-batch.advantage * mean.exp(), row_mean(weights, completion))
         metrics = batch.metrics() | {"ratio": log_ratios.exp(), "clipped": clipped != log_ratios}
         if batch.reference is not None:
             metrics["kl"] = k3(logprobs, batch.reference)
             losses = losses + self.beta * row_mean(metrics["kl"], completion)
-        return Loss.per_row(losses) + token_metrics(completion, **metrics)
+        loss = Loss.per_row(losses) + token_metrics(completion, **metrics, **mismatch)
+        return with_entropy_bonus(self, batch, policy, loss)

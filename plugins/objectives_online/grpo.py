@@ -13,7 +13,8 @@ from objectives_online.common import (
     log_ratio,
     row_mean,
 )
-from objectives_online.groups import GroupRelative, Rollouts
+from objectives_online.correction import correction
+from objectives_online.groups import GroupRelative, Rollouts, trained_tokens, with_entropy_bonus
 
 _AVERAGES: dict[str, Average] = {"grpo": "completions", "dr_grpo": "max_new_tokens"}
 
@@ -70,7 +71,8 @@ class GRPO(GroupRelative):
         else:
             ratio = log_ratios.exp()
 
-        metrics = batch.metrics() | {"ratio": ratio}
+        weights, mismatch = correction(self, logprobs, batch.old, completion)
+        metrics = batch.metrics() | {"ratio": ratio} | mismatch
         if self.loss_type == "cispo":
             cap = 5.0 if self.epsilon_high is None else self.epsilon_high
             surrogate = ratio.detach().clamp(max=cap) * advantage * logprobs
@@ -79,7 +81,7 @@ class GRPO(GroupRelative):
             high = self.epsilon if self.epsilon_high is None else self.epsilon_high
             surrogate, clipped = clipped_surrogate(ratio, advantage, self.epsilon, high, self.delta)
             metrics["clipped"] = clipped
-        per_token_loss = -surrogate
+        per_token_loss = -surrogate * weights * trained_tokens(self, batch)
         if batch.reference is not None:
             metrics["kl"] = kl = k3(logprobs, batch.reference)
             if self.use_bias_correction_kl:
@@ -87,4 +89,5 @@ class GRPO(GroupRelative):
             per_token_loss = per_token_loss + self.beta * kl
 
         average = _AVERAGES.get(self.loss_type, "tokens")
-        return average_loss(per_token_loss, completion, average, self.max_new_tokens, metrics)
+        loss = average_loss(per_token_loss, completion, average, self.max_new_tokens, metrics)
+        return with_entropy_bonus(self, batch, policy, loss)

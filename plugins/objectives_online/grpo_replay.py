@@ -3,17 +3,18 @@
 The buffer holds whole groups, as TRL documents it. TRL's code mixes up rows and groups.
 """
 
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import pad
 
 from objectives_core import Model, Rewards, Tokens
 from objectives_online.common import Prompts
-from objectives_online.groups import Rollouts
+from objectives_online.groups import Rollouts, with_entropy_mask
 from objectives_online.grpo import GRPO
+from objectives_online.options import options
 
 Group = dict[str, Any]
 """One prompt's rollouts, as the replay buffer stores them in checkpoints."""
@@ -28,6 +29,12 @@ class GRPOReplay(GRPO):
 
     name = "grpo-replay"
     replay_buffer_size: int = Field(default=64, ge=1, description="Groups in the replay buffer.")
+
+    @model_validator(mode="after")
+    def _replay_is_used(self) -> Self:
+        if options(self).dynamic_sampling:
+            raise ValueError("dynamic_sampling would leave no group to replace. Use grpo")
+        return self
 
     def old_logprobs(self, policy: Model, completion: Tokens) -> Tensor | None:
         """Compute old log-probs whenever training, because a replayed group is off-policy."""
@@ -60,7 +67,7 @@ class GRPOReplay(GRPO):
         sampled = priorities.multinomial(len(zero_std), replacement=len(zero_std) > len(buffer))
         for group_index, buffer_index in zip(zero_std, sampled.tolist(), strict=True):
             groups[group_index] = buffer[buffer_index]
-        return _replace_groups(fresh, groups)
+        return with_entropy_mask(self, _replace_groups(fresh, groups), policy)
 
 
 def _extract_group(batch: Rollouts, rows: Tensor) -> Group:
@@ -69,8 +76,7 @@ def _extract_group(batch: Rollouts, rows: Tensor) -> Group:
     per_token = {"old": batch.old, "reference": batch.reference}
     return {
         "priority": float(batch.spread[rows[0]] * batch.advantage[rows].abs().sum()),
-        "ids": [torch.tensor(ids) for ids in completion.tolist(context=True)],
-        "scored": completion.lengths,
+        "completion": completion,
         "index": batch.index[rows],
         "advantage": batch.advantage[rows],
         **{name: values[rows, :width] for name, values in per_token.items() if values is not None},
@@ -79,15 +85,19 @@ def _extract_group(batch: Rollouts, rows: Tensor) -> Group:
 
 def _replace_groups(batch: Rollouts, groups: list[Group]) -> Rollouts:
     """Rebuild `batch` from `groups`, padding per-token tensors to the longest completion."""
-    sequences = [ids.tolist() for group in groups for ids in group["ids"]]
-    lengths = [length for group in groups for length in group["scored"].tolist()]
-    pairs = zip(sequences, lengths, strict=True)
-    loss_mask = [[False] * (len(ids) - length) + [True] * length for ids, length in pairs]
+    completion = Tokens.concat(list(map(_completion_of, groups)))
+    width = completion.mask.shape[1]
     fields = {name: torch.cat([g[name] for g in groups]) for name in ("index", "advantage")}
     for name in groups[0].keys() & {"old", "reference"}:
-        fields[name] = torch.cat(
-            [pad(g[name], (0, max(lengths) - g[name].shape[1])) for g in groups]
-        )
-    return batch.replace(
-        completion=Tokens(sequences, loss_mask, device=batch.index.device), **fields
-    )
+        fields[name] = torch.cat([pad(g[name], (0, width - g[name].shape[1])) for g in groups])
+    return batch.replace(completion=completion, **fields)
+
+
+def _completion_of(group: Group) -> Tokens:
+    if "completion" in group:
+        return cast(Tokens, group["completion"])
+    # Up to 0.4.2, a group held each row's ids and the length of its scored suffix.
+    sequences = [ids.tolist() for ids in group["ids"]]
+    pairs = zip(sequences, group["scored"].tolist(), strict=True)
+    loss_mask = [[False] * (len(ids) - length) + [True] * length for ids, length in pairs]
+    return Tokens(sequences, loss_mask, device=group["index"].device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from objectives_core import Loss, Model, Rewards, Schema, Tokens
 from objectives_online.common import Online, Prompts, clipped_surrogate, fill_missing_rewards, k3
+from objectives_online.correction import CorrectionOptions, correction
 
 
 class Episodes(Schema):
@@ -34,7 +35,7 @@ class Episodes(Schema):
     """`[rows, tokens]`: the returns, which the value head is regressed on."""
 
 
-class PPO(Online):
+class PPO(Online, CorrectionOptions):
     """Proximal policy optimisation, with a value head and generalised advantage estimation (GAE).
 
     Each token's reward is -kl_coef·KL, and the last token also gets the completion's score.
@@ -120,7 +121,9 @@ class PPO(Online):
 
     def loss(self, batch: Episodes, policy: Model, parameters: nn.Module) -> Loss:
         completion, value_clip = batch.completion, self.cliprange_value
-        ratio = (self.logprobs(policy, completion) - batch.old).exp()
+        logprobs = self.logprobs(policy, completion)
+        ratio = (logprobs - batch.old).exp()
+        weights, mismatch = correction(self, logprobs, batch.old, completion)
         surrogate, clipped = clipped_surrogate(
             ratio, batch.advantage, self.cliprange, self.cliprange
         )
@@ -129,7 +132,7 @@ class PPO(Online):
         returns = batch.target
         value_loss = torch.maximum((value - returns) ** 2, (clipped_value - returns) ** 2) / 2
         return Loss.per_token(
-            self.vf_coef * value_loss - surrogate,
+            self.vf_coef * value_loss - weights * surrogate,
             completion,
             reward=batch.reward,
             completion_length=completion.lengths,
@@ -139,6 +142,7 @@ class PPO(Online):
             kl=batch.kl,
             value=value,
             value_loss=value_loss,
+            **mismatch,
         )
 
 

@@ -6,8 +6,10 @@ from objectives_online.common import (
     clipped_surrogate,
     fill_missing_rewards,
     log_ratio,
+    row_mean,
     token_metrics,
 )
+from objectives_online.correction import correction, scale_gradient, scale_value
 from objectives_online.groups import Grouped, Rollouts, centre_and_std, sample_groups
 
 
@@ -82,9 +84,11 @@ class RLOO(Grouped):
     def loss(self, batch: Rollouts, policy: Model) -> Loss:
         logprobs = self.logprobs(policy, batch.completion)
         old_logprob = None if batch.old is None else batch.old.sum(-1)
-        ratio = log_ratio(logprobs.sum(-1), old_logprob).exp()  # [rows]
+        weights, mismatch = correction(self, logprobs, batch.old, batch.completion)
+        ratio = log_ratio(scale_gradient(logprobs, weights).sum(-1), old_logprob).exp()  # [rows]
         high = self.epsilon if self.epsilon_high is None else self.epsilon_high
         surrogate, clipped = clipped_surrogate(ratio, batch.advantage, self.epsilon, high)
         kl = {} if batch.reference is None else {"kl": logprobs - batch.reference}
-        metrics = batch.metrics() | {"ratio": ratio, "clipped": clipped} | kl
-        return Loss.per_row(-surrogate) + token_metrics(batch.completion, **metrics)
+        metrics = batch.metrics() | {"ratio": ratio, "clipped": clipped} | kl | mismatch
+        losses = scale_value(-surrogate, row_mean(weights, batch.completion))
+        return Loss.per_row(losses) + token_metrics(batch.completion, **metrics)

@@ -3,7 +3,7 @@ from pydantic import Field
 
 from objectives_core import Loss, Model
 from objectives_online.common import log_ratio
-from objectives_online.groups import Rollouts
+from objectives_online.groups import Rollouts, with_entropy_bonus
 from objectives_online.policy_gradient import PolicyGradient
 
 
@@ -22,4 +22,5 @@ class SAPO(PolicyGradient):
         logprobs, advantage = self.logprobs(policy, batch.completion), batch.advantage[:, None]
         tau = torch.where(advantage > 0, self.sapo_temperature_pos, self.sapo_temperature_neg)
         gate = 4 / tau * (tau * log_ratio(logprobs, batch.old).expm1()).sigmoid()
-        return self.make_loss(batch, logprobs, -gate * advantage, average="completions")
+        loss = self.make_loss(batch, logprobs, -gate * advantage, average="completions")
+        return with_entropy_bonus(self, batch, policy, loss)

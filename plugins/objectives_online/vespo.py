@@ -1,9 +1,13 @@
+from typing import Any, Self
+
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from objectives_core import Loss, Model
 from objectives_online.common import log_ratio
-from objectives_online.groups import Rollouts
+from objectives_online.correction import correction
+from objectives_online.groups import Rollouts, with_entropy_bonus
+from objectives_online.options import options
 from objectives_online.policy_gradient import PolicyGradient
 
 
@@ -20,10 +24,22 @@ class VESPO(PolicyGradient):
     vespo_lambda_pos: float = Field(default=3.0, gt=0, description="Decay λ where A ≥ 0.")
     vespo_lambda_neg: float = Field(default=2.0, gt=0, description="Decay λ where A < 0.")
 
+    @model_validator(mode="after")
+    def _weights_are_by_token(self) -> Self:
+        if "sequence" in options(self).vllm_importance_sampling_mode:
+            raise ValueError("vespo takes only a token_* vllm_importance_sampling_mode")
+        return self
+
     def loss(self, batch: Rollouts, policy: Model) -> Loss:
         logprobs, advantage = self.logprobs(policy, batch.completion), batch.advantage
         k = torch.where(advantage < 0, self.vespo_k_neg, self.vespo_k_pos)
         decay = torch.where(advantage < 0, self.vespo_lambda_neg, self.vespo_lambda_pos)
-        log_w = log_ratio(logprobs, batch.old).sum(-1).detach()  # [rows]
-        phi = (k * log_w - decay * log_w.expm1()).exp()
-        return self.make_loss(batch, logprobs, -(phi * advantage)[:, None] * logprobs, phi=phi)
+        # The sampler's weights are factors of W. A token whose weight is 0 is left out.
+        weights, mismatch = correction(self, logprobs, batch.old, batch.completion)
+        kept = weights > 0
+        log_w = (log_ratio(logprobs, batch.old) + weights.log()).where(kept, 0).sum(-1).detach()
+        phi = (k * log_w - decay * log_w.expm1()).exp()  # [rows]
+        losses = -(phi * advantage)[:, None] * logprobs * kept
+        corrected: dict[str, Any] = {"sampler_corrected": True} if mismatch else {}
+        loss = self.make_loss(batch, logprobs, losses, phi=phi, **corrected)
+        return with_entropy_bonus(self, batch, policy, loss)

@@ -14,7 +14,7 @@ _TRL = {
     "trl.rewards.think_format_reward": _THINK_FORMAT,
     "accuracy_reward": "trl.rewards.accuracy_reward",
     "reasoning_accuracy_reward": "trl.rewards.reasoning_accuracy_reward",
-    "get_soft_overlong_punishment": "trl.rewards.get_soft_overlong_punishment:1280,256",
+    "get_soft_overlong_punishment": "soft_overlong_punishment:1280,256",
 }
 _OPEN_R1 = {
     "format": r"regex:\A<think>\n.*?\n</think>\n<answer>\n.*?\n</answer>(\n|\Z)",
@@ -27,19 +27,19 @@ _OPEN_R1 = {
 }
 # Each factory's function, and in order the keys of its arguments with their defaults.
 _OPEN_R1_FACTORIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "code_format": ("get_code_format_reward", {"code_language": "python"}),
+    "code_format": ("open_r1.rewards.get_code_format_reward", {"code_language": "python"}),
     "cosine": (
-        "get_cosine_scaled_reward",
+        "open_r1.rewards.get_cosine_scaled_reward",
         {"cosine_min_value_wrong": 0.0, "cosine_max_value_wrong": -0.5}
         | {"cosine_min_value_correct": 0.5, "cosine_max_value_correct": 1.0}
         | {"cosine_max_len": 1000},
     ),
     "repetition_penalty": (
-        "get_repetition_penalty_reward",
+        "open_r1.rewards.get_repetition_penalty_reward",
         {"repetition_n_grams": 3, "repetition_max_penalty": -1.0},
     ),
     "soft_overlong_punishment": (
-        "get_soft_overlong_punishment",
+        "soft_overlong_punishment",
         {"max_completion_len": 16384, "soft_punish_cache": 4096},
     ),
 }
@@ -93,4 +93,4 @@ def _open_r1_spec(keys: Keys, name: str) -> str:
         keys.text(key, value) if isinstance(value, str) else keys.number(key, value, type(value))
         for key, value in defaults.items()
     ]
-    return f"open_r1.rewards.{function}:{','.join(map(repr, arguments))}"
+    return f"{function}:{','.join(map(repr, arguments))}"

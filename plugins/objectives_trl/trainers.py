@@ -119,6 +119,8 @@ def _terms(keys: Keys, trainer: str, name: str | None) -> list[tuple[float, str]
 def _adapt_grpo_keys(keys: Keys, loss_type: str) -> None:
     if (scale := SWITCHES.get(str(keys.left.get("scale_rewards")).lower())) is not None:
         keys.left["scale_rewards"] = "group" if scale else "none"
+    if keys.left.get("multi_objective_aggregation") == "normalize_then_sum":
+        keys.set_aside("scale_rewards")
     keys.set_aside(*_UNCLIPPED.get(loss_type, ()))
     others = tuple(prefix for prefix in _OPTIONS_BY_LOSS_TYPE if prefix != f"{loss_type}_")
     keys.set_aside(*(key for key in list(keys.left) if key.startswith(others)))

@@ -10,6 +10,7 @@ from objectives_trl.keys import Keys
 from objectives_trl.model import model_of, upload_of
 from objectives_trl.optimization import batches_of, optimizer_of, schedule_of
 from objectives_trl.rewards import is_for_open_r1, rewards_of
+from objectives_trl.sampling import sampling_of
 from objectives_trl.sources import sources_of, step_interval
 from objectives_trl.trainers import LEARNING_RATES, ONLINE, objective_of, trainer_of
 from objectives_trl.unread import report_unread
@@ -24,8 +25,6 @@ _NATIVE_ONLY_KEYS = {
     *("eval_data", "eval_split", "reward", "reference", "teacher", "callback", "precision"),
 }
 _SAME_NAME = ("max_length", "weight_decay", "max_grad_norm", "learning_rate", "seed")
-_GENERATION_KEYS = {"max_new_tokens": "max_completion_length"}
-_GENERATION_KEYS |= {key: key for key in ("top_p", "top_k", "min_p", "repetition_penalty")}
 # open-r1 pins TRL 0.18, whose GRPO had other defaults.
 _OPEN_R1_DEFAULTS = {
     "beta": 0.04,
@@ -50,7 +49,10 @@ def trl(config: dict[str, Any], name: str | None) -> tuple[dict[str, Any], list[
     settings: dict[str, Any] = {"learning_rate": LEARNING_RATES[trainer], "seed": 42}
     settings |= {key: keys.take(key) for key in _SAME_NAME if key in keys.left}
     settings["output"] = keys.text("output_dir", "trainer_output")
-    settings |= _rollouts(keys, trainer) if trainer in ONLINE else _rows(keys, trainer)
+    if trainer in ONLINE:
+        settings |= sampling_of(keys, trainer, name) | _rollouts(keys, trainer)
+    else:
+        settings |= _rows(keys, trainer)
     objective = objective_of(keys, trainer, name)
     settings |= objective | batches_of(keys, trainer, objective)
     settings |= sources_of(keys) | schedule_of(keys) | optimizer_of(keys)
@@ -83,10 +85,7 @@ def _rows(keys: Keys, trainer: str) -> dict[str, Any]:
 
 
 def _rollouts(keys: Keys, trainer: str) -> dict[str, Any]:
-    """Translate the prompts and the rewards. The objective takes the options of sampling."""
-    keys.lift("generation_kwargs", _GENERATION_KEYS)
-    if "max_completion_length" in keys.nulls - keys.left.keys():
-        keys.differs("max_completion_length", "null is not unlimited. Pass --set max_new_tokens=N.")
+    """Translate the prompts and the rewards."""
     open_r1 = trainer == "grpo" and is_for_open_r1(keys)
     settings: dict[str, Any] = {"reward": rewards_of(keys, open_r1=open_r1)}
     if open_r1:

@@ -38,13 +38,11 @@ _HARMLESS_BY_TOPIC = {
         ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters
         ddp_static_graph ddp_timeout ds3_gather_for_generation fsdp_config ignore_bias_buffers
         local_rank""",
-    "the sampling engine, and corrections for its rounding": """
+    "the sampling engine": """
         transformers_continuous_batching_config use_transformers_continuous_batching
         use_transformers_paged use_vllm vllm_device vllm_dtype vllm_enable_prefix_caching
         vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_group_port
-        vllm_importance_sampling_cap vllm_importance_sampling_clip_max
-        vllm_importance_sampling_clip_min vllm_importance_sampling_correction
-        vllm_importance_sampling_mode vllm_max_model_len vllm_max_model_length vllm_mode
+        vllm_max_model_len vllm_max_model_length vllm_mode
         vllm_model_impl vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
         vllm_tensor_parallel_size""",
     "row order and rounding": """
@@ -55,8 +53,8 @@ _HARMLESS_BY_TOPIC = {
         dataset_kwargs.append_concat_token entropy_coef_delta entropy_coef_max entropy_coef_min
         entropy_target greater_is_better length_column_name lora_alpha lora_dropout
         lora_modules_to_save lora_r lora_target_modules lora_target_parameters lora_task_type
-        max_tool_calling_iterations metric_for_best_model optim_target_modules packing_strategy
-        ref_model_mixup_alpha ref_model_sync_steps use_dora use_rslora""",
+        metric_for_best_model optim_target_modules packing_strategy ref_model_mixup_alpha
+        ref_model_sync_steps use_dora use_rslora""",
 }
 HARMLESS = {key for keys in _HARMLESS_BY_TOPIC.values() for key in keys.split()}
 
@@ -106,6 +104,7 @@ _INSTEAD = {
     "resume_from_checkpoint": "training starts at step 1. --resume continues a run made here.",
     "router_aux_loss_coef": "the coefficient in the model's config is used.",
     "truncation_mode": "a long row keeps its start.",
+    "use_adaptive_entropy": "entropy_coef stays constant.",
     "use_bnb_nested_quant": "the scales of the 4-bit weights are not quantised in turn.",
 }
 

@@ -405,3 +405,44 @@ def test_an_ambiguous_trl_config_is_refused(tmp_path):
     _, settings, _ = translate(tmp_path, "sft", **keys)
     assert (settings.shuffle, settings.warmup_steps) == (True, 0)
     assert "change the result: loss_type." in translate(tmp_path, "dpo-hinge", loss_type="ipo")[2]
+
+
+SERVER = {"use_vllm": True, "vllm_mode": "server"}
+IS = "vllm_importance_sampling_"
+RECIPE = {"top_p": "0.9", "entropy_coef": "0.1", "top_entropy_quantile": "0.2"}
+RECIPE |= {"multi_objective_aggregation": "normalize_then_sum"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected", "note"),
+    [
+        (RECIPE | {"top_k": -1, "scale_rewards": "none"}, {"set": RECIPE}, "here: scale_rewards"),
+        ({"generation_kwargs": {"stop_strings": ["a"]}}, {"set": {"stop": ["a"]}}, ""),
+        ({"max_tool_calling_iterations": 3, "flags": {"tool": ["a.py:f"]}}, {"max_turns": 4}, ""),
+        ({"max_tool_calling_iterations": 3}, {"max_turns": 10}, "no effect without --tool"),
+        ({"use_vllm": True, f"{IS}cap": 2}, {"sampler": "native", "set": {}}, "starts no vLLM"),
+        (
+            SERVER | {f"{IS}cap": 2, "vllm_server_timeout": 9},
+            {"sampler": "vllm:http://127.0.0.1:8000", "sampler_option": {"wait": 9}}
+            | {"set": {f"{IS}mode": "sequence_mask", f"{IS}clip_max": "2"}},
+            "",
+        ),
+        (
+            SERVER | {"vllm_server_base_url": "http://localhost:1", "top_k": 5},
+            {"sampler": "vllm:http://localhost:1", "set": {"top_k": "5"}},
+            "not renormalised",
+        ),
+        (
+            {"reward_funcs": ["get_soft_overlong_punishment"]},
+            {"reward": ["soft_overlong_punishment:1280,256"]},
+            "",
+        ),
+    ],
+)
+def test_keys_of_sampling_and_recipes_translate(keys, expected, note, tmp_path):
+    objective, settings, notes = translate(tmp_path, "grpo", **GRPO | keys)
+    assert {key: getattr(settings, key) for key in expected} == expected
+    assert note in notes
+    assert "not applied" not in notes
+    assert oc.get(objective, **settings.set).name == "grpo"
+    assert find_rewards(settings.reward, Hub())

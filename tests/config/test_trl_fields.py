@@ -70,6 +70,8 @@ def test_a_changed_field_is_applied_refused_reported_or_listed_as_harmless(train
     if trainer == "grpo":
         idle |= {"sapo_temperature_neg", "sapo_temperature_pos", "use_bias_correction_kl"}
         idle |= {"sync_ref_model"}
+        endings = ("cap", "clip_max", "clip_min", "correction", "mode")
+        idle |= {f"vllm_importance_sampling_{ending}" for ending in endings}
         idle |= {"vespo_k_neg", "vespo_k_pos", "vespo_lambda_neg", "vespo_lambda_pos"}
     assert unaccounted == {(key, True) for key in idle}
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import objectives_core as oc
+from objectives_core.registry.precedence import is_inherited_option
 from objectives_core.testing.tiny import tiny_reward
 from support import start, take_gradients
 from tiny import PROMPTS, nudged, soon_stopping
@@ -42,7 +43,9 @@ CHANGED_VALUES = {
     "name", ["grpo", "gmpo", "sapo", "vespo", "rloo", "ppo", "online-dpo", "xpo", "nash-md"]
 )
 def test_each_online_hyperparameter_changes_the_loss(name):
-    names = type(oc.get(name)).model_fields.keys()
+    # test_recipes.py covers the options that subclasses inherit.
+    fields = type(oc.get(name)).model_fields
+    names = {key for key, field in fields.items() if not is_inherited_option(field)}
     base = {"max_new_tokens": 4, "passes": 2, "num_generations": 3, "beta": 0.1}
     base = {key: value for key, value in base.items() if key in names}
     engine, batch = start(oc.get(name, **base), soon_stopping(), PROMPTS, reward=tiny_reward)
