@@ -1,6 +1,8 @@
+from typing import Any
+
 from pydantic import Field
 
-from objectives_core import Loss, Model, Rewards
+from objectives_core import Loss, Model, Rewards, Setup
 from objectives_online.common import Prompts, token_metrics
 from objectives_online.duels import Duelling, Duels
 
@@ -16,6 +18,10 @@ class NashMD(Duelling):
     mixture_coef: float = Field(
         default=0.5, ge=0, le=1, description="Weight of the reference in the geometric mixture."
     )
+
+    def setup(self, *args: Any, policy: Setup | None = None, **kwargs: Any) -> None:
+        if policy is not None:  # A subclass may call this with no arguments.
+            policy.mix_when_sampling()
 
     def prepare(self, batch: Prompts, policy: Model, reference: Model, rewards: Rewards) -> Duels:
         completion = self.roll_out(policy, batch.prompt)

@@ -251,6 +251,13 @@ def test_a_samplers_logprobs_are_corrected_for_with_no_old_logprobs(tmp_path):
     assert on["grad_norm"] / off["grad_norm"] == pytest.approx(np.exp(0.01), abs=1e-4)
 
 
+def test_nash_md_refuses_a_sampler_before_any_weights_load(model_folder, tmp_path, monkeypatch):
+    monkeypatch.delattr("objectives_core.api.build_engine")
+    options = {"model": model_folder, "data": PROMPTS, "reward": tiny_reward, "output": tmp_path}
+    with pytest.raises(oc.UsageError, match="mix"):
+        oc.train("nash-md", sampler=Biased(), **options)
+
+
 class TwoTurns(oc.Environment):
     def reset(self, **row):
         self.turns = 0
