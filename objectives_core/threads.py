@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 _starting_loop = threading.Lock()
 
 
@@ -23,8 +24,7 @@ class Worker:
     """One thread that makes calls in order. `ThreadPoolExecutor` would join a hung one at exit."""
 
     def __init__(self) -> None:
-        self._calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
-        threading.Thread(target=self._run, daemon=True).start()
+        self._calls, self._is_closed = _start_thread(), False
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
         self._calls.put((function, future := Future[T]()))
@@ -40,19 +40,32 @@ class Worker:
                 raise NoAnswerError(f"no answer within {seconds:g} seconds")
             return future.result()
 
-        returned = result(self.submit(function))
+        try:
+            returned = result(self.submit(function))
+        except NoAnswerError:  # A thread cannot be killed, so later calls need another.
+            if not self._is_closed:
+                self._calls.put(None)
+                self._calls = _start_thread()
+            raise
         return result(on_event_loop(returned)) if inspect.isawaitable(returned) else returned
 
     def close(self) -> None:
+        self._is_closed = True
         self._calls.put(None)
 
-    def _run(self) -> None:
-        for function, future in iter(self._calls.get, None):
+
+def _start_thread() -> _Calls:
+    def run() -> None:
+        for function, future in iter(calls.get, None):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except BaseException as error:
                     future.set_exception(error)
+
+    calls = _Calls()
+    threading.Thread(target=run, daemon=True).start()
+    return calls
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:

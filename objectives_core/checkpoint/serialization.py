@@ -142,8 +142,7 @@ def _decode(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
             return ImageToken.of(contents[0], PlacedImage(**contents[1]))
         case "sampled":
             ids, arrays = decode(contents)
-            (sampled := SampledIds(_to_sequence(*arrays)))[:] = ids
-            return sampled
+            return SampledIds(_to_sequence(*arrays), ids)
         case "tokens":
             rows = decode(contents)
             flags = [np.isin(np.arange(len(ids)), scored).tolist() for ids, scored in rows]

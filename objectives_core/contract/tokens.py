@@ -69,11 +69,22 @@ class TokenSequence:
 
 
 class SampledIds(list[int]):
-    """A rollout's scored ids. Passed on whole, they bring the observations between them along."""
+    """A rollout's scored ids. As far as they are as drawn, they bring its observations along."""
 
-    def __init__(self, source: TokenSequence) -> None:
-        super().__init__(source.targets.tolist())
+    def __init__(self, source: TokenSequence, ids: Iterable[int] | None = None) -> None:
+        super().__init__(source.targets.tolist() if ids is None else ids)
         self.source = source
+
+    def __getitem__(self, index: Any) -> Any:
+        is_prefix = isinstance(index, slice) and index.indices(len(self))[::2] == (0, 1)
+        item = super().__getitem__(index)
+        return SampledIds(self.source, item) if is_prefix else item
+
+    def __add__(self, other: Any) -> Any:
+        return SampledIds(self.source, super().__add__(other))
+
+    def copy(self) -> "SampledIds":
+        return SampledIds(self.source, self)
 
 
 Rows = tuple[tuple[TokenSequence, ...], ...]
@@ -250,20 +261,25 @@ def _joined(
     head: TokenSequence, kept: list[int], tail: Sequence[int], scored: bool
 ) -> TokenSequence:
     added, rollout = np.arange(len(tail)), None
-    if isinstance(tail, SampledIds) and tail == tail.source.targets.tolist():
-        source = tail.source
+    if isinstance(tail, SampledIds):
+        source, drawn = tail.source, common_prefix_length(tail, tail.source.targets)
         start, rollout = int(source.scored[0]), source.rollout
         assert rollout is not None
+        is_intact = scored and not kept and drawn == len(tail) == len(source.scored)
         same_prompt = np.array_equal(head.ids, rollout.prompt)
-        if same_prompt and scored and not kept and _digests(head) == _digests(source):
-            return replace(source)
-        if not np.array_equal(source.ids[:start], rollout.prompt):
+        if same_prompt and not kept and _digests(head) == _digests(source):
+            if is_intact:
+                return replace(source)
+            head = replace(source, ids=source.ids[:start])  # With any text from `reset`.
+        elif not np.array_equal(source.ids[:start], rollout.prompt):
             raise UsageError(
                 "An episode cannot follow another prompt, which lacks the text that the "
                 "environment's `reset` added. Put that text in the data, and return None."
             )
-        tail, added = source.ids[start:].tolist(), source.scored - start
-        rollout = replace(rollout, prompt=head.ids, logprobs=None) if scored and not kept else None
+        end = int(source.scored[drawn - 1]) + 1 if drawn else start
+        added = np.concatenate([source.scored[:drawn], end + np.arange(len(tail) - drawn)]) - start
+        tail = [*source.ids[start:end].tolist(), *tail[drawn:]]
+        rollout = replace(rollout, prompt=head.ids, logprobs=None) if is_intact else None
     positions = [*kept, *(added + len(head.ids) if scored else ())]
     images = head.images + images_in(tail, len(head.ids))
     return replace(_sequence([*head.ids.tolist(), *tail], positions, images), rollout=rollout)

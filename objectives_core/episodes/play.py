@@ -5,7 +5,7 @@ observations after them, unscored. Which requests are batched never depends on t
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from concurrent.futures import wait
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,9 +24,10 @@ from objectives_core.episodes.chat import EpisodeChat
 from objectives_core.episodes.session import Limits, Session
 from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.errors import TrainingError, name_rows
-from objectives_core.threads import side_by_side
+from objectives_core.threads import in_thread, side_by_side
 
 Generate = Callable[[Sequence[SampleRequest]], Sequence[Sample]]
+_SECONDS_TO_CLOSE_ON_CTRL_C = 1
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class EpisodePlayer:
 
     def play(self, jobs: Sequence[Job], generate: Generate, max_length: int) -> list[TokenSequence]:
         episodes = [_Playing(self, job, max_length) for job in jobs]
+        patience = None
         try:
             texts = side_by_side(episode.reset for episode in episodes)
             for episode, text in zip(episodes, texts, strict=True):
@@ -69,9 +71,11 @@ class EpisodePlayer:
                     episode.observe(answer)
                 side_by_side(episode.session.finish for episode in active if episode.is_over)
                 active = [episode for episode in active if not episode.is_over]
-        finally:
-            with suppress(TrainingError):  # It would hide the error that ended the episodes.
-                side_by_side(episode.session.close for episode in episodes)
+        except KeyboardInterrupt:  # `close` may be queued behind a call that hangs.
+            patience = _SECONDS_TO_CLOSE_ON_CTRL_C
+            raise
+        finally:  # An error in `close` would hide the one that ended the episodes.
+            wait([in_thread(episode.session.close) for episode in episodes], patience)
         return [episode.sequence() for episode in episodes]
 
 

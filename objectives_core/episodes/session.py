@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -86,25 +87,30 @@ class Session:
 
     def _run_tools(self, calls: list[Mapping[str, Any]]) -> Conversation:
         """Async functions overlap. The others run in order, as one may depend on another."""
+
+        def overlap(call: Mapping[str, Any]) -> tuple[str, bool]:
+            with closing(Worker()) as worker:  # The episode's own may be busy.
+                return self._run_tool(call, worker)
+
         started = {
-            number: in_thread(partial(self._run_tool, call))
+            number: in_thread(partial(overlap, call))
             for number, call in enumerate(calls)
             if call["name"] in self._spec.functions and is_async(self._spec.functions[call["name"]])
         }
         outcomes = (
-            started[number].result() if number in started else self._run_tool(call)
+            started[number].result() if number in started else self._run_tool(call, self._worker)
             for number, call in enumerate(calls)
         )
         return [self._result(c["name"], *result) for c, result in zip(calls, outcomes, strict=True)]
 
-    def _run_tool(self, call: Mapping[str, Any]) -> tuple[str, bool]:
+    def _run_tool(self, call: Mapping[str, Any], worker: Worker) -> tuple[str, bool]:
         """Return what the model is told, and whether the call failed."""
         name, known = call["name"], [schema["function"]["name"] for schema in self._spec.schemas]
         if name not in known:
             return f"Error: there is no tool {name!r:.60}. The tools are: {', '.join(known)}", True
         function = self._spec.functions.get(name) or getattr(self.environment, name)
         try:
-            result = self._call(lambda: function(**call["arguments"]))
+            result = worker.call(lambda: function(**call["arguments"]), self._limits.seconds)
             return (result if isinstance(result, str) else to_json(result)), False
         except (Exception, SystemExit) as error:
             kind = "Timeout" if isinstance(error, NoAnswerError) else type(error).__name__
@@ -131,18 +137,9 @@ class Session:
             text = f"{text[:limit]}\n[{excess} more characters were cut]"
         return _valid_unicode(text)
 
-    def _call(self, function: Callable[[], Any]) -> Any:
-        worker = self._worker
-        try:
-            return worker.call(function, self._limits.seconds)
-        except NoAnswerError:  # A thread cannot be killed, so later calls need another.
-            self._worker = Worker()
-            worker.close()
-            raise
-
     def _ask(self, method: str, function: Callable[[], Any]) -> Any:
         try:
-            return self._call(function)
+            return self._worker.call(function, self._limits.seconds)
         except NoAnswerError as error:
             raise self._broken(method, f"{error}, which --tool-timeout sets") from None
         except (Exception, SystemExit) as error:

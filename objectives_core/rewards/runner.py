@@ -130,7 +130,9 @@ class RewardRunner(Rewards):
                 self._history[f"cut/{reward.label}"] += cut
             elif reward.source is from_environment:
                 outputs[reward.label] = self._of_environment(reward, episodes)
-            elif ENVIRONMENTS in (p.name for p in reward.parameters) and any(episodes):
+            elif ENVIRONMENTS in (p.name for p in reward.parameters) and self._any_rank_has(
+                instances
+            ):
                 outputs[reward.label] = self._beside_environments(reward, inputs, instances)
             else:
                 functions.append(reward)
@@ -149,6 +151,17 @@ class RewardRunner(Rewards):
                 f"{reward.label} has no reward for it. This is said once.",
             )
         return Output([episode.reward if episode else None for episode in episodes])
+
+    def _any_rank_has(self, instances: list[Any]) -> bool:
+        by_rank = self._dist.run_and_gather(lambda: [x is not None for x in instances])
+        held = list(map(any, zip(*by_rank, strict=True)))
+        if any(held) and not all(held):
+            self._warn_once(
+                "no environment",
+                f"`rewards` got a completion that has no environment, so a reward that takes "
+                f"`{ENVIRONMENTS}` has no value for it. This is said once.",
+            )
+        return any(held)
 
     def _beside_environments(self, reward: Reward, inputs: Inputs, instances: list[Any]) -> Output:
         """Call a function on each rank, for the episodes whose environments are there."""

@@ -84,7 +84,7 @@ def build_rollout_runner(
     spec: Spec, dist: DistContext, policy: Any, dtype: torch.dtype, vocab_size: int
 ) -> RolloutRunner:
     settings, warn_once, served = spec.settings, spec.process.console.warn_once, None
-    if settings.has_sampler:
+    if settings.has_sampler and may_sample(spec.objective):  # `compare` measures with none.
         is_run = isinstance(settings, TrainSettings) and not settings.dry_run
         parent = settings.sampler_folder or (getattr(settings, "output", None) if is_run else None)
         folder = Path(parent).expanduser() if parent else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sqlite3
 import threading
 
@@ -9,10 +10,14 @@ import pytest
 import torch
 
 import objectives_core as oc
+from objectives_core.config.settings import DataSettings
 from objectives_core.contract.tokens import sequences_of
+from objectives_core.episodes.session import Limits, Session
+from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.models.packing import pack
 from objectives_core.models.runner import Runner
 from objectives_core.rewards.reward_model import RewardModel
+from objectives_core.threads import on_event_loop
 from plain import scored_logits
 from support import assert_matches, marked, start
 from tiny import Echo, make_model, make_tokenizer
@@ -103,6 +108,27 @@ def test_only_the_policys_turns_are_scored_and_the_steps_rewards_add_up():
         "<im>user\nGo. 1 turns.</s>\n<im>assistant\n[a</s>]",
     ]
     assert batch.reward.tolist() == [1.5, 0.5, 1.0]
+
+
+def test_ids_that_are_cut_short_or_added_to_keep_their_observations():
+    class Greeting(Echo):
+        def reset(self):
+            self.left = 2
+            return " Hi."
+
+    _, batch, rollouts = prepared(rows=ROWS[:1], environment=Greeting, sampler=Script("a", "b"))
+    [ids], more = rollouts.completion.tolist(), TOKENIZER.encode("!")
+    (appended := ids.copy()).extend(more)
+    start = "<im>user\nGo. Hi.</s>\n<im>assistant\n"
+    both = start + "[a</s>]\n<im>user\nNot a</s>\n<im>assistant\n"
+    assert marked(batch.prompt[[0] * 4].followed_by([ids[:-1], appended, ids[:1] + more, ids])) == [
+        both + "[b]",
+        both + "[b</s>!]",
+        start + "[a!]",
+        both + "[b</s>]",
+    ]
+    context = batch.prompt.extended([ids], scored=False)
+    assert context.tolist(context=True) == rollouts.completion.tolist(context=True)
 
 
 @pytest.mark.parametrize("layout", ["tree", "plain"])
@@ -211,6 +237,54 @@ def test_the_tools_of_different_episodes_overlap(is_async, play):
 
     metrics, _ = play(call("meet"), "Done.", tool=meet, data=ROWS, tool_timeout=20)
     assert (metrics["tool_calls"], metrics["tool_failures"]) == (1, 0)
+
+
+def test_async_calls_that_time_out_together_leave_no_thread():
+    async def hang():
+        await asyncio.Event().wait()
+
+    on_event_loop(asyncio.sleep(0)).result()
+    before, spec = (
+        set(threading.enumerate()),
+        EpisodeSpec.find(DataSettings(model="", data="", tool=hang)),
+    )
+    session = Session(spec, Limits(1, None, 99, 0.05), 0, lambda *_: None)
+    session.respond(
+        {"tool_calls": [{"function": {"name": "hang", "arguments": {}}}] * 4}, None, True
+    )
+    session.close()
+    assert session.counts["tool_failures"] == 4
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_ctrl_c_does_not_wait_for_an_environment_that_hangs(monkeypatch):
+    release, closed = threading.Event(), threading.Event()
+
+    class Hanging(Echo):
+        def step(self, action):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            release.wait(20)
+
+        def close(self):
+            closed.set()
+
+    monkeypatch.setattr("objectives_core.episodes.play._SECONDS_TO_CLOSE_ON_CTRL_C", 0)
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        prepared(rows=ROWS[:1], environment=Hanging, sampler=Script("a"))
+    signal.signal(signal.SIGUSR1, earlier)
+    assert not closed.is_set()
+    release.set()
+    assert closed.wait(20)
+
+
+def test_a_reward_that_can_do_without_environments_is_called_with_tools_alone(play):
+    def either(completions, environments=None):
+        return [float(environments is None)] * len(completions)
+
+    assert play("a", tool=constant, reward=either)[0]["reward/either"] == 1
 
 
 def test_a_class_in_trls_shape_keeps_its_thread_and_reaches_rewards(play):
