@@ -24,6 +24,7 @@ from objectives_core.testing import run_loss
 from objectives_online import GRPO, PolicyGradient, Rollouts, group_advantages
 from support import ROOT, assert_close
 from tiny import make_model, user
+from tiny_vlm import make_vlm, picture
 
 PLUGIN = ROOT / "plugins" / "objectives-verl"
 STRANGER = """
@@ -222,6 +223,26 @@ def test_verls_worker_gives_our_loss_and_gradient(name, hyperparameters, advanta
             assert metrics["actor/ratio"].aggregate() == pytest.approx(native.metrics["ratio"])
 
 
+def test_the_loss_corrects_for_verls_sampler(verl, launch):
+    from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
+    from verl.utils.config import omega_conf_to_dataclass
+
+    config = composed(launch(set={"vllm_importance_sampling_clip_max": 2.5}))
+    mask, generator = padded_mask(), torch.Generator().manual_seed(0)
+    old, sampled = -3 * torch.rand((2, *mask.shape), generator=generator)
+    tensors = {"response_mask": mask, "old_log_probs": old, "advantages": SCORES[:, None] * mask}
+    data = verl.DataProto.from_dict(tensors | {"rollout_log_probs": sampled})
+    data, _ = compute_rollout_correction_and_add_to_batch(data, config.algorithm.rollout_correction)
+    actor, leaf = omega_conf_to_dataclass(config.actor_rollout_ref.actor), old.clone()
+    tensors["rollout_is_weights"] = data.batch["rollout_is_weights"]
+    loss, _ = worker_loss(actor, range(6), 1, leaf.requires_grad_(), **tensors)
+    loss.backward()
+    assert tensors["rollout_is_weights"].max() > 2.5
+    expected = -(old - sampled).exp().clamp(max=2.5) * tensors["advantages"] / mask.sum()
+    assert_close(leaf.grad, expected)
+    assert_close(loss.detach(), expected.sum())
+
+
 def test_verl_refuses_what_it_cannot_give(verl):
     mask = padded_mask()
     zeros = torch.zeros(mask.shape)
@@ -265,12 +286,14 @@ def test_verl_reads_samples_and_rewards_what_the_backend_wrote(
 
     rewards = ["2*rewards.py:matches", "0.5*rewards.py:tokens", "regex:^${|1"]
     options = {"set": {"num_generations": 3, "temperature": 0.7, "scale_rewards": "none"}}
-    options |= {"max_length": 12}
+    options["set"]["top_p"] = 0.9
+    options |= {"max_length": 12, "top_p": 0.5, "top_k": 7, "min_p": 0.1}
     folder = launch(reward=rewards, shuffle=False, eval_data=ROWS[:1], **options)
     monkeypatch.chdir(folder)  # Workers start elsewhere.
     config = composed(folder)
     rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     assert (rollout.n, rollout.temperature, rollout.max_model_len) == (3, 0.7, 12)
+    assert (rollout.top_p, rollout.top_k) == (0.9, 7)
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     dataset = create_rl_dataset(config.data.train_files, config.data, model.tokenizer, None)
     assert [row["index"] for row in dataset] == list(range(6))
@@ -306,7 +329,7 @@ def test_verl_reads_samples_and_rewards_what_the_backend_wrote(
     results = [asyncio.run(score(dataset[row])) for row in range(3)]
     assert [x["reward_score"] for x in results] == [2 + 1.5 + 1, 1.5 + 1, 1.5 + 1]
     assert results[0]["reward_extra_info"]["reward/tokens"] == 3
-    sampling = {"temperature": 0.7, "stop_token_ids": [1], "min_p": 0.0, "max_tokens": 8}
+    sampling = {"temperature": 0.7, "stop_token_ids": [1], "min_p": 0.1, "max_tokens": 8}
     assert requests[0] == (tokenizer.encode("0+1="), sampling)
 
     mask = padded_mask()
@@ -416,11 +439,17 @@ def test_the_command_is_quoted_and_launched(launch, model_folder, tmp_path, monk
         ("dpo-sigmoid", {}, "dpo-sigmoid cannot run in verl"),
         ("ppo", {}, "ppo cannot run in verl"),
         ("online-dpo", {}, "online-dpo cannot run in verl"),
-        ("grpo-replay", {}, "grpo-replay cannot run in verl"),
+        ("grpo-replay", {}, "grpo-replay cannot run in verl.*Use the native"),
         ("grpo + sapo", {}, "cannot run in verl"),
         ("rloo", {}, "KL penalty.*Use beta=0,"),
         ("grpo", {"set": {"mask_truncated_completions": True}}, "mask_truncated_completions=False"),
         ("grpo", {"precision": "fp32", "optimizer": "sgd"}, "of --precision, --optimizer"),
+        ("grpo", {"set": {"dynamic_sampling": True}}, "further prompts.*dynamic_sampling=False"),
+        ("grpo", {"set": {"entropy_coef": 0.1}}, "logits.*entropy_coef=0"),
+        ("sapo", {"set": {"top_entropy_quantile": 0.2}}, "logits.*top_entropy_quantile=1"),
+        ("grpo", {"set": {"multi_objective_aggregation": "normalize_then_sum"}}, "sum_then_norm"),
+        ("grpo", {"set": {"stop": "."}}, "`stop`"),
+        ("grpo", {"stop": ".", "sampler": "vllm:x"}, "of --stop, --sampler"),
         ("grpo", {"tracker": "comet_ml"}, "--tracker comet_ml"),
         ("grpo", {"set": {"passes": 2}, "steps": 3}, "--steps to be a multiple"),
         ("grpo", {"steps": 10**7}, "up to 10,000,000"),
@@ -439,9 +468,12 @@ def test_the_backend_refuses_by_name(objective, options, message, launch):
     assert not Path("run").exists()
 
 
-def test_a_loaded_model_is_refused(launch, tokenizer):
+def test_a_loaded_model_and_images_are_refused(launch, tokenizer, tmp_path_factory):
     with pytest.raises(oc.UsageError, match="folder or hub name"):
         launch(model=make_model(), tokenizer=tokenizer)
+    row = {"prompt": [user([{"type": "image", "image": picture(1)}])], "answer": 1}
+    with pytest.raises(oc.UsageError, match="no images, as in row 1"):
+        launch(model=make_vlm("idefics3", tmp_path_factory.mktemp("vlm")), data=[row])
 
 
 @pytest.mark.parametrize(

@@ -79,10 +79,8 @@ class Bridge:
     def _prepare(
         self, groups: int, rewards: Callable[[int], Tensor], lengths: Callable[[int], list[int]]
     ) -> tuple[Rollouts, stand_ins.SamplingPolicy]:
-        numbers, policy = (
-            torch.arange(groups),
-            stand_ins.SamplingPolicy(lengths, self.sampler_ratios),
-        )
+        numbers = torch.arange(groups)
+        policy = stand_ins.SamplingPolicy(lengths, self.sampler_ratios)
         index = Unknown.of("`batch.index`", numbers)
         batch = self.objective.row_schema()(index=index, prompt=stand_ins.Prompts(numbers))  # type: ignore[call-arg]
         given = {"policy": policy, "rewards": stand_ins.Rewards(rewards), "<log>": lambda **_: None}
@@ -147,7 +145,9 @@ class Bridge:
         for name, field in type(self.objective).model_fields.items():
             for value in (field.default, 0):
                 with suppress(Exception):  # The value may be invalid.
-                    if self._need_with({field.alias or name: value}) != need:
+                    left = self._need_with({field.alias or name: value})
+                    # Unlike the default, a 0 may bring a need of its own, which hides this one.
+                    if left is None or (left != need and value == field.default):
                         yield f"{field.alias or name}={value}"
                         break
 
@@ -175,7 +175,10 @@ def _unknown(name: str, example: Any, completion: oc.Tokens) -> Any:
     if not isinstance(example, Tensor):
         return None if example is None else Missing(what)
     shape = completion.mask.shape[: example.ndim] + example.shape[2:]
-    return Unknown.of(what, torch.zeros(shape, dtype=example.dtype, device=completion.mask.device))
+    # Should a copy such as `torch.tensor(x)` shed the class, it still gives no plausible loss.
+    fill = torch.nan if example.is_floating_point() else 0
+    like = torch.full(shape, fill, dtype=example.dtype, device=completion.mask.device)
+    return Unknown.of(what, like)
 
 
 def _provider(given: dict[str, Any]) -> Callable[[str], Any]:

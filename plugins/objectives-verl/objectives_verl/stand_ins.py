@@ -148,7 +148,7 @@ class SamplingPolicy(Policy):
         self.options = {"temperature": 1.0} | {k: v for k, v in options.items() if v is not None}
         self.temperature = self.options["temperature"]
         self.completions = Completions(self._lengths(len(prompts)), torch.device("cpu"))
-        self.values = Unknown.of("log-probs in `prepare`", self.completions.mask.float())
+        self.values = Unknown.of("log-probs in `prepare`", self.completions.mask * torch.nan)
         self.completions.sampler_logprobs = self.values if self._sampler_ratios else None
         return self.completions
 
