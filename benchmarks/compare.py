@@ -39,6 +39,9 @@ def run_job(job: Job, names: list[str], *, quick_defaults: bool) -> Iterator[Rep
         if benchmark.score_head and not job.model.endswith("offline"):
             run_script("score_head.py", job.model, str(job.seed), folder)
             running = replace(job, model=folder)
+        if benchmark.family and (job.model == MODEL or job.model.endswith("offline")):
+            run_script("recent_model.py", benchmark.family, job.model, folder)
+            running = replace(job, model=folder)
         for group in groups:
             running = replace(
                 running,

@@ -75,6 +75,7 @@ def main() -> None:
         register_optimizer_step_post_hook(lambda *_: torch.cuda.synchronize())
     if benchmark.lora:
         options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
+        options["peft_config"] = benchmark.adapter or None
     drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)
     watcher = Watcher(entrant, options.pop("profile", False))
     with tempfile.TemporaryDirectory() as output:

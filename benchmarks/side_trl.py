@@ -144,6 +144,7 @@ def main() -> None:
         target_modules="all-linear",
         # SEQ_CLS trains the score head in full.
         task_type="SEQ_CLS" if benchmark.score_head else "CAUSAL_LM",
+        **benchmark.adapter,
     )
     if benchmark.max_new_tokens:
         options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}

@@ -42,6 +42,10 @@ class Benchmark:
     """With several epochs, the whole run is timed, and it has no warm-up."""
     teacher: str | None = None
     score_head: bool = False
+    family: str | None = None
+    """Unless --model is given, a random model of this family is trained."""
+    adapter: dict[str, Any] = field(default_factory=dict)
+    """Further options of peft's LoraConfig, for every side."""
     max_new_tokens: int | None = None
     """Set if the objective samples."""
     tuned: dict[str, Side]
@@ -81,10 +85,23 @@ DPO = Benchmark(
     speed_over_tuned=3,
     memory_of_defaults=0.25,
 )
+RECENT = replace(DPO, file="qa_pairs.jsonl", steps=5, tuned=variants(), speed_over_tuned=2.2)
 
 BENCHMARKS = {
     "dpo": replace(DPO, speed_over_defaults=5),
     "dpo-long-prompts": replace(DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2),
+    "dpo-qwen3.5": replace(
+        RECENT,
+        title="DPO, long prompts, Qwen3.5's shape",
+        family="qwen3_5_text",
+        adapter={"exclude_modules": []},
+    ),
+    "dpo-gpt-oss": replace(
+        RECENT,
+        title="DPO, long prompts, gpt-oss's shape",
+        family="gpt_oss",
+        adapter={"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
     "dpo-long-answers": replace(
         DPO,
         title="DPO, long answers",
