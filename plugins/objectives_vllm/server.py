@@ -1,7 +1,9 @@
 """What a run needs of the server: the checks, and the command that passes them."""
 
+import re
 import shlex
 from dataclasses import dataclass
+from typing import Any
 
 from objectives_core import SamplerSetup, UsageError
 from objectives_vllm.client import Client
@@ -58,6 +60,11 @@ def problems(client: Client, setup: SamplerSetup) -> list[str]:
     if setup.lora_rank is None:
         if weights is None:
             found.append("it is too old to label weights" if info else "it is not in dev mode")
+        if info and _keeps_old_lm_head(info["vllm_config"]):
+            found.append(
+                "on a CPU it does not reload an LM head that is tied to the embeddings, so serve "
+                "on a GPU or train with --lora"
+            )
         return found
     if weights and weights["weight_version"].startswith(NAME_PREFIX):
         found.append("an earlier run has replaced its base weights")
@@ -69,3 +76,9 @@ def problems(client: Client, setup: SamplerSetup) -> list[str]:
         if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
             found.append("it does not load adapters at run time")
     return found
+
+
+def _keeps_old_lm_head(config: dict[str, Any]) -> bool:
+    """vLLM's CPU backend packs a copy of the head, and a reload skips a head that is tied."""
+    is_tied = re.search(r"tie_word_embeddings\W+[Tt]rue", str(config["model_config"]["hf_config"]))
+    return bool(is_tied and config["device_config"]["device_type"] == "cpu")

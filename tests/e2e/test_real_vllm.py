@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import objectives_core as oc
 from objectives_core.testing.tiny import tiny_reward
@@ -55,46 +56,58 @@ def check_stops(url, model, tokenizer):
             assert (sample.finish_reason, free.finish_reason) == ("stop", "length")
 
 
+class Runs:
+    """GRPO on a small random Llama, with the server's command for LoRA and for full weights."""
+
+    def __init__(self, train, tokenizer, folder, **changes):
+        self.train, self.model, self.log = train, str(folder / "model"), folder / "server.log"
+        network = make_model(hidden_size=128, head_dim=64, intermediate_size=256, **changes)
+        network.generation_config.eos_token_id = [1, *range(110, 180)]
+        network.save_pretrained(self.model)
+        tokenizer.save_pretrained(self.model)
+        with socket.socket() as unserved:
+            unserved.bind(("127.0.0.1", 0))
+            self.url, self.commands = f"http://127.0.0.1:{unserved.getsockname()[1]}", {}
+            for lora in (True, False):
+                with pytest.raises(oc.UsageError, match="vllm serve") as raised:
+                    self.grpo("refused", lora=lora, wait=0)
+                self.commands[lora] = str(raised.value).splitlines()[-1]
+
+    def serving(self, lora):
+        return serving(self.commands[lora], self.log)
+
+    def grpo(self, folder, reward=tiny_reward, wait=900, **options):
+        sampler = Audited(self.url, wait=wait, retries=20)
+        options |= {"model": self.model, "data": PROMPTS, "steps": 4, "batch_size": 2}
+        options |= {"set": {"num_generations": 4, "max_new_tokens": 8, "temperature": 0.8}}
+        self.train("grpo", folder, sampler=sampler, reward=reward, learning_rate=1e-3, **options)
+        print(f"{folder}: {sampler.gap:.1e} from the policy, {sampler.gap_to_base:.2f} from base")
+        assert sampler.gap < 1e-3 < 0.1 < sampler.gap_to_base
+
+
 def test_lora_full_weights_and_a_restart(train, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-for-this-test")  # The server reads it too.
-    model, log = str(tmp_path / "model"), tmp_path / "server.log"
-    network = make_model(
-        hidden_size=128, head_dim=64, intermediate_size=256, tie_word_embeddings=True
-    )
-    network.generation_config.eos_token_id = [1, *range(110, 180)]
-    network.save_pretrained(model)
-    tokenizer.save_pretrained(model)
-    with socket.socket() as unserved, ExitStack() as server:
-        unserved.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unserved.getsockname()[1]}"
+    runs = Runs(train, tokenizer, tmp_path)
 
-        def grpo(folder, sampler, reward=tiny_reward, **options):
-            options |= {"model": model, "data": PROMPTS, "steps": 4, "batch_size": 2}
-            options |= {"set": {"num_generations": 4, "max_new_tokens": 8, "temperature": 0.8}}
-            train("grpo", folder, sampler=sampler, reward=reward, learning_rate=1e-3, **options)
-            print(
-                f"{folder}: {sampler.gap:.1e} from the policy, {sampler.gap_to_base:.2f} from base"
-            )
-            assert sampler.gap < 1e-3 < 0.1 < sampler.gap_to_base
+    def restarting(completions, trainer_state):
+        if trainer_state.global_step == 1:
+            server.close()
+            server.enter_context(runs.serving(lora=False))
+        return tiny_reward(completions)
 
-        commands = {}
-        for lora in (True, False):
-            with pytest.raises(oc.UsageError, match="vllm serve") as raised:
-                grpo("refused", f"vllm:{url}", lora=lora)
-            commands[lora] = str(raised.value).splitlines()[-1]
-        unserved.close()
-
-        def restarting(completions, trainer_state):
-            if trainer_state.global_step == 1:
-                server.close()
-                server.enter_context(serving(commands[False], log))
-            return tiny_reward(completions)
-
-        server.enter_context(serving(commands[True], log))
-        grpo("lora", Audited(url, wait=900), lora=True)
-        grpo("lora-stale", Audited(url), lora=True, max_staleness=1)
-        grpo("full", Audited(url))
-        check_stops(url, model, tokenizer)
+    with ExitStack() as server:
+        server.enter_context(runs.serving(lora=True))
+        runs.grpo("lora", lora=True)
+        runs.grpo("lora-stale", lora=True, max_staleness=1)
+        runs.grpo("full")
         with pytest.raises(oc.UsageError, match="replaced its base weights"):
-            grpo("refused", Audited(url), lora=True)
-        grpo("full-restarted", Audited(url, retries=20), restarting)
+            runs.grpo("refused", lora=True)
+        runs.grpo("full-restarted", restarting)
+        check_stops(runs.url, runs.model, tokenizer)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="concerns vLLM's CPU backend")
+def test_a_tied_head_is_refused_on_a_cpu(train, tokenizer, tmp_path):
+    runs = Runs(train, tokenizer, tmp_path, tie_word_embeddings=True)
+    with runs.serving(lora=False), pytest.raises(oc.UsageError, match="tied to the embeddings"):
+        runs.grpo("full")

@@ -229,6 +229,7 @@ def test_a_key_reaches_the_server_and_nothing_else(grpo, server, monkeypatch, tm
     [
         ({"dev_mode": False}, None, "not in dev mode"),
         ({"logprobs_mode": "raw_logprobs"}, None, "mode is raw_logprobs"),
+        ({"device_type": "cpu"}, None, "tied to the embeddings"),
         ({"max_lora_rank": None}, 8, "no --enable-lora"),
         ({"runtime_lora": False}, 8, "does not load adapters"),
         ({"weight_version": "objectives-step-9-ab"}, 8, "replaced its base weights"),
