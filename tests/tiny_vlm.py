@@ -22,12 +22,14 @@ _TOKENS = {  # From id 3, with the image token first.
         *_TILES,
     ],
     "llava": ["<image>"],
+    "llava_next": ["<image>"],
+    "qwen3_5": _QWEN,
     "qwen2_5_vl": _QWEN,
     "qwen3_vl": _QWEN,
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
 }
 _SLOTS = {"gemma3": "<start_of_image>"} | dict.fromkeys(
-    ("qwen2_5_vl", "qwen3_vl"), "<|vision_start|><|image_pad|><|vision_end|>"
+    ("qwen2_5_vl", "qwen3_vl", "qwen3_5"), "<|vision_start|><|image_pad|><|vision_end|>"
 )
 _TEMPLATE = (
     "{% for m in messages %}<im>{{ m.role }}\n"
@@ -36,6 +38,9 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}</s>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<im>assistant\n{% endif %}"
 )
+
+
+_GRIDS = [[16, 32], [32, 16], [32, 32]]
 
 
 def picture(seed=0, size=(16, 16)):
@@ -50,7 +55,7 @@ def make_vlm(family, folder, seed=0, **text_changes):
     each of up to 2x2 tiles and the whole image as 4. The processors of LLaVA and Gemma 3 add a BOS.
     """
     make_vlm_model(family, seed, **text_changes).save_pretrained(folder)
-    _processor(family).save_pretrained(str(folder))
+    make_processor(family).save_pretrained(str(folder))
     return str(folder)
 
 
@@ -76,15 +81,19 @@ def make_vlm_model(family, seed=0, **text_changes):
         vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
     elif family == "qwen3_vl":
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    elif family == "qwen3_5":
+        text |= {"layer_types": ["full_attention"] * 2}
+        rope |= {"partial_rotary_factor": 1.0}
     elif family == "idefics3":
         text, top = text | {"model_type": "llama"}, {"scale_factor": 2, "pad_token_id": None}
-    elif family == "llava":
+    elif family.startswith("llava"):
         text, top = text | {"model_type": "llama"}, {"image_seq_length": 4}
+        top |= {"image_grid_pinpoints": _GRIDS} if family == "llava_next" else {}
         vision |= {"model_type": "clip_vision_model", "patch_size": 8}
     elif family == "gemma3":
         text |= {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
         top = {"mm_tokens_per_image": 4, "boi_token_index": 4, "eoi_token_index": 5}
-    top["image_token_index" if family in ("llava", "gemma3") else "image_token_id"] = 3
+    top["image_token_index" if family.startswith(("llava", "gemma")) else "image_token_id"] = 3
     parts = {"text_config": text | text_changes, "vision_config": vision}
     config = AutoConfig.for_model(family, initializer_range=0.1, **parts, **top)
     torch.manual_seed(seed)
@@ -118,7 +127,7 @@ def _tokenizer(family):
     )
 
 
-def _processor(family):
+def make_processor(family):
     template = _TEMPLATE.replace("SLOT", _SLOTS.get(family, "<image>"))
     shared = {"tokenizer": _tokenizer(family), "chat_template": template}
     square = {"height": 16, "width": 16}
@@ -126,17 +135,21 @@ def _processor(family):
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         images = transformers.Idefics3ImageProcessorPil(**sizes)
         return transformers.Idefics3Processor(images, image_seq_len=4, **shared)
-    if family == "llava":
-        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=square)
-        patches = {"patch_size": 8, "num_additional_image_tokens": 1}
-        return transformers.LlavaProcessor(
-            images, vision_feature_select_strategy="default", **patches, **shared
-        )
+    if family.startswith("llava"):
+        sizes = {"size": {"shortest_edge": 16}, "crop_size": square}
+        shared |= {"patch_size": 8, "num_additional_image_tokens": 1}
+        shared["vision_feature_select_strategy"] = "default"
+        if family == "llava":
+            return transformers.LlavaProcessor(
+                transformers.CLIPImageProcessorPil(**sizes), **shared
+            )
+        images = transformers.LlavaNextImageProcessorPil(image_grid_pinpoints=_GRIDS, **sizes)
+        return transformers.LlavaNextProcessor(images, **shared)
     if family == "gemma3":
         images = transformers.Gemma3ImageProcessorPil(size=square)
         shared["chat_template"] = "{{ bos_token }}" + template
         return transformers.Gemma3Processor(images, image_seq_length=4, **shared)
     size = {"shortest_edge": 8 * 8, "longest_edge": 32 * 32}
     images = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4)
-    name = "Qwen3VLProcessor" if family == "qwen3_vl" else "Qwen2_5_VLProcessor"
+    name = "Qwen3VLProcessor" if family.startswith("qwen3") else "Qwen2_5_VLProcessor"
     return getattr(transformers, name)(images, video_processor=unused_video_processor(), **shared)

@@ -32,15 +32,25 @@ def is_frozen(needs: ModelRequirements, *names: str) -> bool:
     return left_out or any(matches(name, needs.frozen) for name in names)
 
 
+def tower_parameters(module: Any) -> dict[str, Any]:
+    """Return those of the towers and projectors, and any beside them, as LLaVA-NeXT's newline."""
+    parts = non_text_parts(module)
+    prefixes, parents = tuple(f"{x}." for x in parts), {x.rpartition(".")[0] for x in parts}
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        if name.startswith(prefixes) or name.rpartition(".")[0] in parents
+    }
+
+
 def freeze(module: Any, needs: ModelRequirements) -> None:
     names = defaultdict(list)
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
     before = _trainable(module)
-    tower = tuple(f"{x}." for x in non_text_parts(module)) if needs.vision_tower == "freeze" else ()
+    tower = set(tower_parameters(module) if needs.vision_tower == "freeze" else ())
     for parameter in names:
-        in_tower = all(name.startswith(tower) for name in names[parameter])
-        if in_tower or is_frozen(needs, *names[parameter]):
+        if tower.issuperset(names[parameter]) or is_frozen(needs, *names[parameter]):
             parameter.requires_grad_(False)
     if (after := _trainable(module)) != before:
         vars(module)[_LAST_FREEZE] = before, after

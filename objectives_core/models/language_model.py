@@ -83,6 +83,8 @@ class ModelView(Model):
         self._activations = ActivationCache(self.runner)
         self._outputs: dict[tuple[float, bool], Outputs] = {}  # By temperature and grad mode.
         self._closed = self._has_run = False
+        may_see_otherwise = model.runner.vision is not None and model.watch.may_change
+        self._image_version = model.watch.version() if may_see_otherwise else None
         is_watched = context.deferred is not None and model.watch.may_change
         self._first_version = model.watch.version() if is_watched else None
         for kept in model.closed_views if context.phase else ():
@@ -296,9 +298,13 @@ class ModelView(Model):
             return
         own_head = watch.head_changed() and not isinstance(verified, ScoreRunner)
         plan = replace(verified.plan, logit_transform=None) if own_head else verified.plan
-        image_cache = None if watch.exposed else self.runner.image_cache
+        image_cache, version = self.runner.image_cache, watch.version()
+        if not self._can_cache:
+            image_cache = None
+        elif version != self._image_version:
+            image_cache, self._image_version = {}, version
         self.runner = replace(self.runner, plan=plan, image_cache=image_cache)
-        if (version := watch.version()) != batch_cache.version or not self._has_run:
+        if version != batch_cache.version or not self._has_run:
             self._activations, self._outputs = ActivationCache(self.runner), {}
         if version != batch_cache.version:
             batch_cache.outputs.clear()

@@ -141,7 +141,7 @@ class _Reader:
         if source.needs.score_head and not source.merges_adapter:
             # A SEQ_CLS adapter holds the score head, so the base's missing head needs no warning.
             reader = self if source.adapter_base is None else replace(self, warn=lambda _: None)
-            module = reader._read_scorer(classifier_class(source.config))
+            module = reader._read_scorer(source.config)
         else:
             module, missing = self.from_pretrained(language_model_class(source))
             _refuse_missing(missing)
@@ -168,7 +168,9 @@ class _Reader:
         if is_peft_model(module):
             module = weights.merge_adapter(copy.deepcopy(module))
         state = {name: stored(value).clone() for name, value in module.state_dict().items()}
-        scorer = self._read_scorer(classifier_class(module.config), state_dict=state)
+        is_whole = type(module.config) is type(self.source.config)  # Else it has no vision tower.
+        config = self.source.config if is_whole else module.config
+        scorer = self._read_scorer(config, state_dict=state)
         scorer.name_or_path = scorer.config.name_or_path = self.source.name
         return scorer
 
@@ -196,8 +198,8 @@ class _Reader:
         mismatched = (key for key, *_ in report["mismatched_keys"])
         return module, sorted([*report["missing_keys"], *mismatched])
 
-    def _read_scorer(self, model_class: Any, **options: Any) -> Any:
-        config = copy.deepcopy(self.source.config)
+    def _read_scorer(self, config: Any, **options: Any) -> Any:
+        config, model_class = copy.deepcopy(config), classifier_class(config)
         config.num_labels, config.problem_type = 1, None
         # Silence transformers' table of missing weights. The warning below replaces it.
         verbosity = logging.get_verbosity()

@@ -49,7 +49,7 @@ class ModuleWatch:
     def version(self) -> Hashable:
         """A cheap value that moves with hooks, adapters and in-place writes, but not `.data`'s."""
         writes = sum(p._version for p in self.parameters.values() if type(p) is nn.Parameter)
-        return writes, _behaviour(self._module.modules())
+        return writes, behaviour(self._module.modules())
 
     def new_writes(self) -> set[str]:
         """Name the untrained parameters of this rank that changed, and are not in `written` yet."""
@@ -82,7 +82,7 @@ class ModuleWatch:
         return id(head), id(vars(head).get("forward")), tuple(hooks)
 
 
-def _behaviour(modules: Iterable[nn.Module]) -> Hashable:
+def behaviour(modules: Iterable[nn.Module]) -> Hashable:
     parts = list(modules)
     switches = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
     adapters = [repr([vars(x).get(s) for s in switches]) for x in parts if switches[0] in vars(x)]

@@ -5,7 +5,7 @@ where they go. Each image is encoded alone, so its features never depend on the 
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +26,7 @@ from objectives_core.hf_utils import (
 )
 from objectives_core.models.activation_checkpoint import checkpoint_layers
 from objectives_core.models.compact import stored
+from objectives_core.models.module_watch import behaviour
 from objectives_core.models.packing import PackedRow
 
 FeatureCache = dict[Hashable, Any]
@@ -63,15 +64,15 @@ class Vision:
 
     @property
     def is_trained(self) -> bool:
-        return any(p.requires_grad for part in self._parts for p in part.parameters())
+        return any(weight.requires_grad for weight in self._weights())
 
     @property
     def frozen_identity(self) -> Hashable | None:
-        """Equal for towers on the same frozen weights, such as LoRA's policy and reference."""
+        """Equal for towers with the same frozen weights and hooks, as LoRA's two models have."""
         if self.is_trained or not self._parts or any(map(adapter_parameters, self._parts)):
             return None
-        weights = (p for part in self._parts for p in part.parameters())
-        return tuple(stored(weight).data_ptr() for weight in weights)
+        layers = (layer for part in self._parts for layer in part.modules())
+        return tuple(stored(weight).data_ptr() for weight in self._weights()), behaviour(layers)
 
     @cached_property
     def has_rope_axes(self) -> bool:
@@ -140,6 +141,10 @@ class Vision:
                 segments[number] = replace(segment, sees_ahead=np.triu(together))
         images = tuple(by_start[start] for start in sorted(by_start))
         return replace(row, positions=positions, segments=segments, images=images)
+
+    def _weights(self) -> Iterator[Tensor]:
+        yield from self._model.parameters(recurse=False)  # LLaVA-NeXT's newline joins the features.
+        yield from (weight for part in self._parts for weight in part.parameters())
 
     def _encode(self, image: PlacedImage) -> Any:
         encode, device = self._model.get_image_features, next(self._model.parameters()).device

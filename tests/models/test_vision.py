@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
 
@@ -220,6 +221,31 @@ def test_a_reward_model_scores_images_and_loads_again(family, folders, train):
 def test_which_runs_train_the_tower(options, trains, folders):
     engine, _ = check_dpo(folders["idefics3"], PAIRS[:2], **options)
     assert engine.policy.runner.vision.is_trained is trains
+
+
+def test_a_frozen_tower_includes_the_newline_that_llava_next_adds_to_its_features(folders):
+    engine, _ = check_dpo(folders["llava_next"], PAIRS[:2], vision_tower="freeze")
+    assert not engine.policy.module.model.image_newline.requires_grad
+
+
+def test_a_hook_on_a_callers_tower_reaches_the_policy_alone(folders):
+    model = AutoModelForImageTextToText.from_pretrained(folders["llava"])
+    adapted = get_peft_model(model, LoraConfig(target_modules=["down_proj"]))
+    engine, batch = start("dpo-sigmoid", adapted, PAIRS[:2], tokenizer=None)
+    models = engine.models
+    before = models["policy"].logprobs(batch.chosen)
+    model.model.multi_modal_projector.register_forward_hook(lambda *call: -call[-1])
+    assert (models["policy"].logprobs(batch.chosen) - before).abs().max() > 1e-3
+    models = engine.models
+    assert (models["policy"].logprobs(batch.chosen) - before).abs().max() > 1e-3
+    assert_close(models["reference"].logprobs(batch.chosen), before)
+
+
+def test_an_adapter_of_the_language_model_alone_can_become_a_reward_model(folders, train):
+    adapter = str(train(model=folders["qwen3_5"], lora=True, steps=1).output)
+    assert train("reward", "scorer", model=adapter, steps=1).metrics[-1]["grad_norm"] > 0
+    with pytest.raises(oc.UsageError, match="for the language model alone"):
+        train("reward", "seeing", model=adapter, data=PAIRS)
 
 
 def test_a_run_is_saved_with_its_processor_and_generates_from_an_image(folders, train):
