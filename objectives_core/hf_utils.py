@@ -12,6 +12,11 @@ def could_be_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None
 
 
+def is_tokenizer(value: Any) -> bool:
+    """Whether it is a tokenizer, or a processor that holds one."""
+    return hasattr(getattr(value, "tokenizer", value), "get_vocab")
+
+
 def is_peft_model(module: Any) -> bool:
     # Not isinstance: `preview` loads no weights, and should not wait for peft's import.
     return hasattr(module, "get_base_model")

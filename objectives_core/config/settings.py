@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from objectives_core.errors import UsageError, explain
-from objectives_core.hf_utils import could_be_hub_name
+from objectives_core.hf_utils import could_be_hub_name, is_tokenizer
 
 ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"), ("warmup_steps", "warmup_share"))
 SEVERAL_SOURCES = ("data", "eval_data")  # These flags may be repeated.
@@ -54,7 +54,7 @@ def as_literal(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    with_tokenizer = isinstance(value, tuple) and any(hasattr(x, "get_vocab") for x in value)
+    with_tokenizer = isinstance(value, tuple) and any(map(is_tokenizer, value))
     if isinstance(value, list | tuple) and not with_tokenizer:
         return [_as_text(item) for item in value]
     return [] if value is None else [_as_text(value)]

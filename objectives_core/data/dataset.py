@@ -181,6 +181,14 @@ class TokenDataset:
             rows.append((prompt, columns))
         return rows
 
+    def prompt_images(self, indices: Sequence[int]) -> list[list[files.ImageFile]]:
+        """Return the files of the images that `raw_rows` gives."""
+        size = cache(lambda *image: files.open_image(*image).size)
+        return [
+            [files.ImageFile(*x, size(*x)) for x in stored.prompt_images(record)]
+            for _, record in self._records(indices)
+        ]
+
     def retokenize_prompts(self, tokenizer: Any, indices: Sequence[int]) -> list[list[int]]:
         """Tokenise each row's prompt with another tokenizer and its chat template."""
         chat = ChatSettings(template_options=self._chat.template_options)

@@ -104,6 +104,12 @@ class Encoder:
             ids.append(end)
         return Encoded(self._sequence(ids, range(start, len(ids)), images), prompt)
 
+    def plain(self, text: str, images: Sequence[ImageFile] = ()) -> TokenSequence:
+        """Tokenise with the tokenizer's own special tokens, and score nothing."""
+        if images and self.processor:
+            text, _ = expand(text, (), images, self.processor)
+        return self._sequence(self._tokenizer.encode(text, verbose=False), (), images)
+
     def truncate(self, sequence: TokenSequence, length: int) -> TokenSequence:
         ids = sequence.ids[: (length := whole_length(sequence, length))].copy()
         if self._ends_in_sep and sequence.ids[-1] == self._end:
@@ -137,9 +143,7 @@ class Encoder:
             for n, m in enumerate(conversation)
         ]
         conversation, options = adapt(self._template, conversation, options, warn)
-        images = images_of(conversation)
-        if images and self.processor and self.processor.template_slot is None:
-            conversation = _with_placeholders(conversation, self.processor.placeholder)
+        conversation, images = self._for_template(conversation)
         if is_prompt and is_prefill(conversation[-1]):
             text = self._turns.prefilled(conversation, options)
         else:
@@ -167,12 +171,21 @@ class Encoder:
             return Encoded(sequence, text)
         return Encoded(sequence, text[: spans[0].start], spans[0].turn)
 
-    def whole(self, conversation: Conversation) -> list[int]:
+    def whole(self, conversation: Conversation) -> TokenSequence:
         """Return the ids that `chat` would for a prompt and its reply, without locating turns."""
         adapted, _ = adapt(self._template, conversation, ChatOptions(), lambda _: None)
-        ids = self._encode(self._template.render(adapted))
-        prefix, suffix = self._missing_special_tokens(ids)
-        return prefix + ids + suffix
+        adapted, images = self._for_template(adapted)
+        text = self._template.render(adapted)
+        if images and self.processor:
+            text, _ = expand(text, (), images, self.processor)
+        prefix, suffix = self._missing_special_tokens(ids := self._encode(text))
+        return self._sequence(prefix + ids + suffix, (), images)
+
+    def _for_template(self, conversation: Conversation) -> tuple[Conversation, list[ImageFile]]:
+        images = images_of(conversation)
+        if images and self.processor and self.processor.template_slot is None:
+            conversation = _with_placeholders(conversation, self.processor.placeholder)
+        return conversation, images
 
     def _sequence(self, ids: list[int], scored: Any, images: Sequence[ImageFile]) -> TokenSequence:
         sequence = TokenSequence.of(ids, scored)

@@ -1,7 +1,9 @@
 """Find a vision-language model's processor, and the chat template that is kept with it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,6 +48,40 @@ def find_processor(
     passed = next(filter(is_processor, (given, model.tokenizer)), None)
     load = partial(_load, model, tokenizer) if passed is None else lambda: passed
     return ImageProcessor(load, tokenizer, token, options)
+
+
+def check_same_pixels(
+    model: ModelSource,
+    role: str,
+    policy: ModelSource,
+    processor: ImageProcessor,
+    warn: Callable[[str], None],
+) -> None:
+    """Every model gets the pixels of the run's processor, so refuse one that expects others."""
+
+    def settings(source: ModelSource, options: Mapping[str, Any]) -> dict[str, Any]:
+        found = find_processor(source, processor.hf.tokenizer, None, options)
+        assert found is not None
+        return found.settings
+
+    used = processor.settings
+    try:
+        own = settings(model, {})
+    except ImageSetupError as error:
+        return warn(f"The {role} gets the policy's pixels, unchecked. {error}")
+    with suppress(ImageSetupError):  # Another kind of processor may lack an option.
+        own = settings(model, processor.options) if processor.options else own
+    with suppress(ImageSetupError):  # A processor that the caller passed stands in for both.
+        if own != used and own == settings(replace(policy, tokenizer=None), processor.options):
+            return None
+    if names := [name for name in used | own if own.get(name) != used.get(name)]:
+        differences = "; ".join(f"{n} is {own.get(n)}, not {used.get(n)}" for n in names[:3])
+        raise ImageSetupError(
+            f"The {role}, {model.label}, would get the policy's pixels, but its image processor "
+            f"differs: {differences}. Use a model with the policy's processor, or give both the "
+            "same value with --processor-option."
+        )
+    return None
 
 
 def load_processor(

@@ -13,7 +13,7 @@ from transformers.utils import find_adapter_config_file
 
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.errors import UsageError
-from objectives_core.hf_utils import could_be_hub_name, is_peft_model, unwrap_peft
+from objectives_core.hf_utils import could_be_hub_name, is_peft_model, is_tokenizer, unwrap_peft
 from objectives_core.models.hub import Hub, UntrustedCodeError, reading, resolve_commit
 
 _NOT_A_MODEL = "is not a model's folder or hub name"
@@ -94,7 +94,7 @@ def find_model(
     """`commit` is that of a hub name, if it is known already."""
     hub = hub or Hub()
     is_pair = isinstance(source, tuple) and len(source) == 2
-    if is_pair and hasattr(getattr(source[1], "tokenizer", source[1]), "get_vocab"):
+    if is_pair and is_tokenizer(source[1]):
         return replace(find_model(source[0], flag, needs, hub), tokenizer=source[1])
     if isinstance(source, nn.Module) and hasattr(source, "get_output_embeddings"):
         name = str(getattr(source, "name_or_path", ""))

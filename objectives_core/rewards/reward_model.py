@@ -1,10 +1,12 @@
-"""A reward model: a classifier that reads text with its own tokenizer, template and limit."""
+"""A reward model: a classifier that reads with its own tokenizer, template and processor."""
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,19 +14,31 @@ from objectives_core.checkpoint.record import find_record
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.contract.tokens import TokenSequence, common_prefix_length
 from objectives_core.data.encoder import Encoder
-from objectives_core.data.messages import Conversation, as_plain_text, join_turns
+from objectives_core.data.images import slots
+from objectives_core.data.images.files import ImageFile
+from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.messages import (
+    IMAGE_MARK,
+    Conversation,
+    as_plain_text,
+    join_turns,
+    text_or_conversation,
+)
 from objectives_core.distributed.context import DistContext
 from objectives_core.errors import RewardError, UsageError, name_rows, one_line, suggest
 from objectives_core.hf_utils import unwrap_peft
 from objectives_core.models.hub import Hub, UntrustedCodeError
 from objectives_core.models.packing import Layout, split_across_ranks
+from objectives_core.models.processor import find_processor
 from objectives_core.models.scorer import SCORES_AFTER_EOS, classifier_forward
 from objectives_core.models.source import find_model, position_limit
 from objectives_core.models.tokenizer import require_tokenizer
 from objectives_core.models.verify.self_check import probe_ids, true_float32, values_differ
+from objectives_core.models.vision import Vision
 
 Warn = Callable[[str, str], None]
 Text = str | Conversation
+Images = Sequence[ImageFile]
 _FLAG = "--reward"
 # A tokenizer with no limit gives a huge number.
 _NO_LIMIT = 10**9
@@ -60,7 +74,9 @@ class RewardModel:
         )
         limits = [position_limit(source.config), self._tokenizer.model_max_length]
         self.limit = int(min(filter(None, [*limits, _NO_LIMIT])))
-        self._encoder = Encoder(self._tokenizer, scoring=True)
+        self._processor = processor = find_processor(source, self._tokenizer, None, {})
+        self._reader = ImageReader(processor) if processor else None
+        self._encoder = Encoder(self._tokenizer, scoring=True, images=self._reader)
         # An adapter saves no config, and earlier runs did not mark theirs.
         is_a_run = loaded is None and bool(find_record(source.name))
         self._wants_eos = is_a_run or getattr(source.config, SCORES_AFTER_EOS, False)
@@ -72,6 +88,15 @@ class RewardModel:
         except UsageError as error:
             return isinstance(error, UntrustedCodeError)
         return True
+
+    def expect_images(self, subject: str) -> None:
+        """Refuse, before any weights load, a model that cannot be shown the images of `subject`."""
+        if self._processor is None:
+            raise UsageError(
+                f"{subject} has images, but the reward model {self.name} reads only text. Use a "
+                "vision-language one, or call it from a reward function."
+            )
+        _ = self._processor.hf
 
     def load(
         self, device: torch.device, precision: str, dist: DistContext, warn_once: Warn
@@ -85,6 +110,7 @@ class RewardModel:
         is_dense = not quantized.comes_quantized(source)
         fsdp = dist.strategy if isinstance(dist.strategy, FSDP) and is_dense else None
         self._module = module = loading.load_classifier(source, device, warn, precision, fsdp)
+        self._vision = Vision(module, self._processor) if self._processor else None
         self._device, self._dist, self._warn_once = device, dist, warn_once
         self._pad_id = module.config.get_text_config().pad_token_id
         self._can_pad = self._pad_id is not None and self._padding_is_harmless()
@@ -101,11 +127,16 @@ class RewardModel:
                 break
 
     def score(
-        self, prompts: Sequence[Text], replies: Sequence[Text], rows: Sequence[int]
+        self,
+        prompts: Sequence[Text],
+        replies: Sequence[Text],
+        rows: Sequence[int],
+        images: Sequence[Images] = (),
     ) -> tuple[list[float], list[bool]]:
-        """Return each reply's reward, and whether its text was truncated."""
-        encoded = [self._encode(*args) for args in zip(prompts, replies, rows, strict=True)]
-        local_logits = partial(self._local_logits, [ids for ids, _ in encoded], rows)
+        """Return each reply's reward, and whether its text was truncated. `images` is by prompt."""
+        texts = zip(prompts, replies, images or [()] * len(rows), rows, strict=True)
+        encoded = [self._encode(*args) for args in texts]
+        local_logits = partial(self._local_logits, [sequence for sequence, _ in encoded], rows)
         logits = ChainMap(*self._dist.run_and_gather(local_logits))
         outputs = torch.tensor([logits[number] for number in range(len(rows))])
         kind = self._source.config.problem_type
@@ -114,15 +145,19 @@ class RewardModel:
             outputs = outputs.sigmoid() if multi_label else outputs.softmax(-1)
         return outputs[:, self._column].tolist(), [cut for _, cut in encoded]
 
-    def _local_logits(self, texts: list[list[int]], rows: Sequence[int]) -> dict[int, list[float]]:
+    def _local_logits(
+        self, texts: list[TokenSequence], rows: Sequence[int]
+    ) -> dict[int, list[float]]:
         """Classify this rank's part of the texts, and return their logits by position."""
-        sequences, dist = [[TokenSequence.of(ids, ())] for ids in texts], self._dist
-        budget = self.token_budget if self._can_pad else 1  # With 1, each text runs alone.
+        sequences, dist = [[text] for text in texts], self._dist
+        can_pad = self._can_pad and not any(text.images for text in texts)
+        budget = self.token_budget if can_pad else 1  # With 1, each text runs alone.
         groups = split_across_ranks(dist.world_size, sequences, Layout.PLAIN, budget)
         logits: dict[int, list[float]] = {}
         for group in groups[dist.rank]:
             try:
-                outputs = self._forward([texts[number] for number in group])
+                ids = [texts[number].ids.tolist() for number in group]
+                outputs = self._forward(ids, **self._image_inputs(texts[group[0]]))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -132,13 +167,22 @@ class RewardModel:
             logits.update(zip(group, outputs.tolist(), strict=True))
         return logits
 
-    def _forward(self, texts: list[list[int]]) -> Tensor:
+    def _image_inputs(self, text: TokenSequence) -> dict[str, Tensor]:
+        if self._vision is None or not text.images:
+            return {}
+        types = self._vision.token_types(text.ids[None])
+        inputs = self._vision.processor.pixels_together(text.images) | types
+        return {name: torch.as_tensor(x, device=self._device) for name, x in inputs.items()}
+
+    def _forward(self, texts: list[list[int]], **inputs: Tensor) -> Tensor:
         """Return `[texts, labels]`. Always in float32, so rewards do not vary with --precision."""
         width, device = max(map(len, texts)), self._device
         ids = torch.tensor([x + [self._pad_id] * (width - len(x)) for x in texts], device=device)
         mask = torch.tensor([[1] * len(x) + [0] * (width - len(x)) for x in texts], device=device)
         with torch.no_grad(), true_float32(device):
-            return classifier_forward(self._module, input_ids=ids, attention_mask=mask).float()
+            return classifier_forward(
+                self._module, input_ids=ids, attention_mask=mask, **inputs
+            ).float()
 
     def _padding_is_harmless(self) -> bool:
         ids = [token for token in probe_ids(self._module) if token != self._pad_id]
@@ -165,36 +209,69 @@ class RewardModel:
             return int(column)
         raise UsageError(f"{where} has no label '{label}'. {suggest(label, names)}")
 
-    def _encode(self, prompt: Text, reply: Text, row: int) -> tuple[list[int], bool]:
-        """Tokenise, and truncate the prompt's start first and only then the reply's end."""
+    def _encode(
+        self, prompt: Text, reply: Text, images: Images, row: int
+    ) -> tuple[TokenSequence, bool]:
+        """Tokenise, and truncate the prompt's start first and only then the reply's end.
+
+        All is kept up to the last image.
+        """
         try:
-            ids = self._ids(prompt, reply) or [self._encoder.start_token()]
+            whole = self._tokenize(prompt, self._without_placeholders(reply, images), images)
+            ids = whole.ids.tolist() or [self._encoder.start_token()]
         except Exception as error:
             raise RewardError(
                 f"The reward {self.name} cannot read {name_rows([row])}: {one_line(error)}."
             ) from error
         if (excess := len(ids) - self.limit) <= 0:
-            return ids, False
-        special, without_reply = set(self._tokenizer.all_special_ids), self._ids(prompt, "")
-        opening = int(ids[0] in special)
+            return replace(whole, ids=np.array(ids)), False
+        without_reply = self._tokenize(prompt, "", images).ids.tolist()
+        opening = int(ids[0] in self._tokenizer.all_special_ids)
+        if whole.images and self._processor:
+            opening = whole.images[-1].end + self._processor.wrappers(whole.images[-1])[1]
         before_reply = max(opening, common_prefix_length(ids, without_reply))
         closing = min(
             common_prefix_length(ids[::-1], without_reply[::-1]), len(without_reply) - before_reply
         )
         prompt_cut = min(excess, before_reply - opening)
         reply_cut, end = excess - prompt_cut, len(ids) - max(closing, 0)
-        what = f"the first {prompt_cut} of the prompt"
+        if whole.images and end - reply_cut <= before_reply:
+            raise RewardError(
+                f"The reward {self.name} reads {self.limit} tokens, and the images of "
+                f"{name_rows([row])} leave no room for a completion. Use fewer or smaller images."
+            )
+        what = f"the first {prompt_cut} of the prompt" + " after its images" * bool(images)
         what += f" and the last {reply_cut} of the completion" if reply_cut else ""
         self._warn_once(
             f"{self.name} cuts the {'completion' if reply_cut else 'prompt'}",
             f"The reward {self.name} reads {self.limit} tokens, so on {name_rows([row])} it lost "
             f"{what}. The metric cut/{self.name} has the share of texts that are cut.",
         )
-        return ids[:opening] + ids[opening + prompt_cut : end - reply_cut] + ids[end:], True
+        kept = ids[:opening] + ids[opening + prompt_cut : end - reply_cut] + ids[end:]
+        return replace(whole, ids=np.array(kept)), True
 
-    def _ids(self, prompt: Text, reply: Text) -> list[int]:
+    def _without_placeholders(self, reply: Text, images: Images) -> Text:
+        """A policy can spell out an image's token, which would then stand for no image."""
+        if self._processor is None:
+            return reply
+        if not isinstance(reply, str):
+            return [
+                m | {"content": self._without_placeholders(m["content"], images)} for m in reply
+            ]
+        token = self._tokenizer.convert_ids_to_tokens(self._processor.image_token_id)
+        for mark in (token, *((self._processor.placeholder, slots.MARKER) if images else ())):
+            reply = reply.replace(mark, f"{mark[0]} {mark[1:]}")
+        return reply
+
+    def _tokenize(self, prompt: Text, reply: Text, images: Images) -> TokenSequence:
         turns = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+        # The dataset has warned of all that is odd in the row.
+        source = {"images": list(images)}, self._reader, lambda _: None
         if not isinstance(prompt, str):
+            if images:
+                prompt = slots.in_conversation(
+                    cast(Conversation, text_or_conversation(prompt, "prompt")), *source
+                )
             if self._tokenizer.chat_template:
                 return self._encoder.whole(join_turns(prompt, turns))
             self._warn_once(
@@ -202,8 +279,9 @@ class RewardModel:
                 f"The reward {self.name} has no chat template, so it reads the messages' texts "
                 "with blank lines between them.",
             )
-            prompt = as_plain_text(prompt)
+            prompt = as_plain_text(prompt).replace(IMAGE_MARK, slots.MARKER)
         reply = reply if isinstance(reply, str) else as_plain_text(reply).removesuffix("\n\n")
+        prompt = slots.in_text(prompt, None, *source)[0] if images else prompt
         if self._wants_eos:
-            return list(map(int, self._encoder.text(prompt, reply).sequence.ids))
-        return list(self._tokenizer.encode(prompt + reply, verbose=False))
+            return self._encoder.text(prompt, reply, images).sequence
+        return self._encoder.plain(prompt + reply, images)

@@ -107,6 +107,9 @@ class RewardRunner(Rewards):
         table |= {"reward": total.tolist()} | {f"reward/{k}": v for k, v in by_label.items()}
         if any(episodes):
             table["messages"] = [episode and episode.messages for episode in episodes]
+        if self._dataset.has_images:
+            images = {row: self._dataset.row_images(row) for row in set(rows)}
+            table["images"] = [[{"path": p, "sha256": d} for p, d in images[row]] for row in rows]
         for label, output in outputs.items():
             self._history[f"reward/{label}"] += [x for x in by_label[label] if not math.isnan(x)]
             for name, logged in output.metrics.items():
@@ -125,7 +128,8 @@ class RewardRunner(Rewards):
             if isinstance(reward.source, RewardModel):
                 pairs = zip(episodes, texts, strict=True)
                 replies = [episode.messages if episode else text for episode, text in pairs]
-                values, cut = reward.source.score(inputs.lists["prompts"], replies, inputs.rows)
+                prompts, images = inputs.lists["prompts"], self._dataset.prompt_images(inputs.rows)
+                values, cut = reward.source.score(prompts, replies, inputs.rows, images)
                 outputs[reward.label] = Output(values)
                 self._history[f"cut/{reward.label}"] += cut
             elif reward.source is from_environment:

@@ -16,7 +16,7 @@ from objectives_core import registry
 from objectives_core.contract.rewards import RewardFunction, function_name
 from objectives_core.contract.sums import term_labels
 from objectives_core.errors import UsageError, describe_error
-from objectives_core.hf_utils import could_be_hub_name
+from objectives_core.hf_utils import could_be_hub_name, is_tokenizer
 from objectives_core.models.hub import Hub
 from objectives_core.registry.build import NUMBER
 from objectives_core.registry.files import (
@@ -96,7 +96,7 @@ def _resolve_spec(spec: Any, hub: Hub) -> Iterator[Reward]:
         for term in _resolve_spec(spec[1], hub):
             yield replace(term, weight=spec[0] * term.weight)
     elif isinstance(spec, tuple):
-        if len(spec) not in (2, 3) or not hasattr(spec[1], "get_vocab"):
+        if len(spec) not in (2, 3) or not is_tokenizer(spec[1]):
             raise UsageError("A reward's tuple is (weight, reward) or (model, tokenizer[, label]).")
         yield _from_model(spec[:2], str(spec[2]) if len(spec) > 2 else None, hub)
     elif isinstance(spec, nn.Module) and hasattr(spec, "config"):

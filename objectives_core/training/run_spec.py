@@ -6,6 +6,7 @@ Every command sets up the same way: `RunSpec.resolve`, `RunSpec.read`, then `bui
 import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -46,7 +47,7 @@ from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.errors import UsageError
 from objectives_core.models.hardware import choose_device
 from objectives_core.models.hub import Hub
-from objectives_core.models.processor import find_processor, image_token_id
+from objectives_core.models.processor import check_same_pixels, find_processor, image_token_id
 from objectives_core.models.source import (
     ModelSource,
     check_fits,
@@ -63,6 +64,7 @@ from objectives_core.models.tokenizer import (
     stop_ids,
 )
 from objectives_core.rewards.functions import ENVIRONMENTS
+from objectives_core.rewards.reward_model import RewardModel
 from objectives_core.rewards.runner import check_columns
 from objectives_core.rewards.spec import Reward, find_rewards, from_environment
 from objectives_core.training.console import Console
@@ -269,11 +271,9 @@ class RunSpec(Generic[S]):
     def expect_images(self, image_tokens: int, subject: str) -> None:
         """Have every model load its vision tower. Call this before `build_engine`."""
         assert self.processor is not None
-        for reward in (reward for reward in self.rewards if reward.folder is not None):
-            raise UsageError(
-                f"{subject} has images, which the reward model {reward.label} cannot be shown. "
-                "Call it from a reward function, which gets them as `images`."
-            )
+        for reward in self.rewards:
+            if isinstance(reward.source, RewardModel):
+                reward.source.expect_images(subject)
         for role, model in self.models.items():
             is_same = image_token_id(model.config) == self.processor.image_token_id
             if role in self.own_tokenizers or not is_same:
@@ -281,6 +281,11 @@ class RunSpec(Generic[S]):
                     f"{subject} has images, which the {role}, {model.label}, cannot be shown. "
                     "Use a vision-language model with the policy's tokenizer."
                 )
+            # A run's recorded reference was checked when it trained.
+            is_recorded = role == REFERENCE and not _names_reference(self.settings)
+            if role != POLICY and not is_recorded:
+                warn = partial(self.process.console.warn_once, f"{role}'s pixels")
+                check_same_pixels(model, role, self.models[POLICY], self.processor, warn)
             model.needs.images = True
             model.needs.image_tokens = max(model.needs.image_tokens, image_tokens)
 
@@ -399,6 +404,12 @@ def _warn_of_other_prompts(settings: EvalSettings, record: RunRecord, console: C
             console.warn(
                 f"The run was trained with {flag(name)}. For its loss, pass that here too."
             )
+
+
+def _names_reference(settings: DataSettings) -> bool:
+    return isinstance(settings, EvalSettings) and (
+        settings.reference is not None or REFERENCE in settings.role
+    )
 
 
 def _flag(role: str) -> str:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import threading
 from functools import cache, partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -262,6 +263,28 @@ def test_a_model_that_cannot_see_is_refused(vlm, model_folder):
     blind = AutoTokenizer.from_pretrained(vlm())
     with pytest.raises(oc.UsageError, match=r"which the reference, .* cannot be shown"):
         read(vlm(), rows, "dpo-sigmoid", kind=EvalSettings, reference=(model_folder, blind))
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llava", {"image_mean": [0.1, 0.2, 0.3]}),
+        ("qwen2_5_vl", {"size": {"shortest_edge": 64, "longest_edge": 4096}}),
+    ],
+)
+def test_a_reference_that_expects_other_pixels_is_refused(family, change, vlm, tmp_path):
+    def read_with(reference, **options):
+        rows = [{"prompt": [user([IMAGE])], "chosen": "a", "rejected": "b", "image": RED}]
+        read(vlm(family), rows, "dpo-sigmoid", kind=EvalSettings, reference=reference, **options)
+
+    other = shutil.copytree(vlm(family), tmp_path / "other")
+    changed = resolve(vlm(family), processor_option=change).processor
+    read_with(other)
+    read_with(other, tokenizer=changed.hf)
+    changed.save(other)
+    with pytest.raises(oc.UsageError, match=f"reference, .* differs: {next(iter(change))} is"):
+        read_with(other)
+    read_with(other, processor_option=change)
 
 
 def test_a_url_is_fetched_only_if_asked(vlm, model_folder, tmp_path):

@@ -84,6 +84,15 @@ class ImageProcessor:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What decides an image's pixels and their tokens, however the processor was saved."""
+        own = self.hf.image_processor
+        saved = json.loads(own.to_json_string())
+        names = ["image_processor_type", *own.valid_kwargs.__annotations__]
+        outer = {k: v for k, v in self.hf.to_dict().items() if "processor" not in k}
+        return outer | {name: saved.get(name) for name in names}
+
+    @property
     def placeholder(self) -> str:
         """The token that stands for a whole image, until the processor expands it."""
         return str(self.hf.image_token)

@@ -34,9 +34,9 @@ def encode_files(images: Sequence[ImageFile]) -> str:
     return json.dumps([(image.path, image.digest) for image in images])
 
 
-def prompt_images(record: Mapping[str, Any]) -> list[list[str]]:
+def prompt_images(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return the path and digest of each."""
-    return list(json.loads(record[OF_PROMPT] or "[]"))
+    return [(path, digest) for path, digest in json.loads(record.get(OF_PROMPT) or "[]")]
 
 
 def without_sources(value: Any, in_content: bool = False) -> Any:
