@@ -73,10 +73,13 @@ class FusedAttention(SegmentAttention):
             return super().attend(inputs)
         dtype, causal = matmul_dtype(inputs.query), inputs.rule.is_causal(max(self.key_lengths))
         kernel = _varlen_kernel((inputs.query.device.type, dtype), causal, inputs.rule.window)
-        if kernel is not None and self._seqlens is not None and dtype in self._varlen_dtypes:
+        can_varlen = dtype in self._varlen_dtypes and inputs.sinks is None
+        if kernel is not None and self._seqlens is not None and can_varlen:
             return self.within_budget(partial(self._attend_varlen, kernel, self._seqlens), inputs)
-        if causal and self._blockwise is not None and inputs.key.shape[3] == inputs.value.shape[3]:
-            return self._blockwise.attend(*_token_major(inputs), inputs.scaling)[None]
+        window = None if causal else inputs.rule.window
+        if (causal or window) and self._blockwise and inputs.key.shape[3] == inputs.value.shape[3]:
+            options = inputs.scaling, window, inputs.sinks
+            return self._blockwise.attend(*_token_major(inputs), *options)[None]
         return super().attend(inputs)
 
     def _attend_varlen(self, kernel: Kernel, seqlens: SeqLens, inputs: AttentionInputs) -> Tensor:

@@ -1,7 +1,8 @@
 """Blockwise causal attention on a CPU, for all the segments of a packed row.
 
 torch's kernel scores keys in tiles of 512 even if they are masked, and with an explicit mask it
-scores all of them. Calling it on one block of queries at a time skips most masked keys.
+scores all of them. Calling it on one block of queries at a time skips most masked keys,
+both the later ones and those before a sliding window.
 With GQA, the query heads of one KV head are stacked as one longer head, for larger matmuls.
 """
 
@@ -34,22 +35,42 @@ class BlockwiseAttention:
                 self._spans.append((block, slice(k_start, k_start + k_len - q_len + stop)))
             q_start, k_start = q_start + q_len, k_start + k_len
         self._mask_shape = min(BLOCK, max(q_lens)), max(k_lens)
-        self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._masks: dict[tuple[int, torch.dtype, int | None], Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attend causally. The inputs and the output are `[tokens, heads, head_dim]`."""
-        output: Tensor = _BlockwiseAttentionFunction.apply(query, key, value, self, scale)  # type: ignore[no-untyped-call]
+        sinks = None if sinks is None else sinks.float()
+        output: Tensor = _BlockwiseAttentionFunction.apply(
+            query, key, value, sinks, self, scale, window
+        )  # type: ignore[no-untyped-call]
         return output
 
-    def blocks(self, group: int, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
+    def blocks(
+        self, group: int, dtype: torch.dtype, window: int | None
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield each block's slice of the stacked queries and the gathered keys, and its mask."""
-        if (group, dtype) not in self._masks:
+        if (group, dtype, window) not in self._masks:
             # Every block's mask is a lower right corner of this one.
             queries, keys = self._mask_shape
-            mask = torch.full((queries, keys), -inf, dtype=dtype, device="cpu")
-            self._masks[group, dtype] = mask.triu_(keys - queries + 1).repeat_interleave(group, 0)
-        mask = self._masks[group, dtype]
+            keys = min(keys, queries + window - 1) if window else keys
+            hidden = torch.full((queries, keys), -inf, dtype=dtype, device="cpu")
+            mask = hidden.triu(keys - queries + 1)
+            if window:
+                mask += hidden.tril_(keys - queries - window)
+            self._masks[group, dtype, window] = mask.repeat_interleave(group, 0)
+        mask = self._masks[group, dtype, window]
         for q_span, k_span in self._spans:
+            if window:
+                first = k_span.stop - (q_span.stop - q_span.start) - window + 1
+                k_span = slice(max(k_span.start, first), k_span.stop)
             rows = slice(q_span.start * group, q_span.stop * group)
             yield rows, k_span, mask[rows.start - rows.stop :, k_span.start - k_span.stop :]
 
@@ -91,8 +112,10 @@ class _BlockwiseAttentionFunction(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         plan: BlockwiseAttention,
         scale: float | None,
+        window: int | None,
     ) -> Tensor:
         stacked = _stack_heads(query, key.shape[1])
         output = empty(stacked)
@@ -102,29 +125,38 @@ class _BlockwiseAttentionFunction(torch.autograd.Function):
             for x in (stacked, output, logsumexp, *map(plan.gather_keys, (key, value)))
         )
         flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        for q_span, k_span, mask in plan.blocks(len(stacked) // len(query), query.dtype):
+        for q_span, k_span, mask in plan.blocks(len(stacked) // len(query), query.dtype, window):
             inputs = queries[:, :, q_span], keys[:, :, k_span], values[:, :, k_span]
             outputs[:, :, q_span], logsumexps[:, :, q_span] = flash_forward(
                 *inputs, attn_mask=mask, scale=scale
             )
+        if sinks is not None:
+            # A sink only adds to softmax's denominator. Given that one, backward needs no change.
+            sinks = sinks.view(key.shape[1], -1).T.repeat(len(query), 1)  # As `logsumexp`.
+            output.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
+            logsumexp = torch.logaddexp(logsumexp, sinks)
         # o_proj saves the unstacked output anyway, so backward restacks it instead of saving both.
         output = _unstack_heads(output, len(query))
-        ctx.plan, ctx.scale = plan, scale
-        ctx.save_for_backward(stacked, key, value, output, logsumexp)
+        ctx.plan, ctx.scale, ctx.window = plan, scale, window
+        ctx.save_for_backward(stacked, key, value, output, logsumexp, sinks)
         return output
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp = ctx.saved_tensors
+        query, key, value, output, logsumexp, sinks = ctx.saved_tensors
         plan, tokens, threads = ctx.plan, len(output), torch.get_num_threads()
         grad_output, output = (_stack_heads(x, key.shape[1]) for x in (grad_output, output))
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            by_row = (grad_output.float() * output).sum(2) * (sinks - logsumexp).exp()
+            grad_sinks = -by_row.unflatten(0, (tokens, -1)).sum(0).T.flatten()
         gathered_kv = [plan.gather_keys(x) for x in (key, value)]
         grad_gathered_kv = [torch.zeros_like(x, dtype=torch.float32) for x in gathered_kv]
         keys, values = (x.transpose(0, 1) for x in gathered_kv)
         max_parts = threads // gcd(threads, key.shape[1])  # Enough to keep every thread busy.
         flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        for q_span, k_span, mask in plan.blocks(len(query) // tokens, query.dtype):
+        for q_span, k_span, mask in plan.blocks(len(query) // tokens, query.dtype, ctx.window):
             parts = max(1, min(max_parts, len(mask) // _MIN_PART_ROWS))
             per_query = [
                 _split_padded(x[q_span], parts).transpose(1, 2)
@@ -145,4 +177,12 @@ class _BlockwiseAttentionFunction(torch.autograd.Function):
                 for grad_part in grad_parts.transpose(1, 2):
                     total[k_span] += grad_part
         grad_key, grad_value = (plan.scatter_add_keys(x, len(key)) for x in grad_gathered_kv)
-        return _unstack_heads(grad_output, tokens), grad_key, grad_value, None, None
+        return (
+            _unstack_heads(grad_output, tokens),
+            grad_key,
+            grad_value,
+            grad_sinks,
+            None,
+            None,
+            None,
+        )

@@ -63,11 +63,11 @@ def checkpoint_layers(
 ) -> AbstractContextManager[None]:
     """Checkpoint these layers. `patches` is entered again when backward recomputes one."""
     return patch_forwards(
-        {layer: partial(_checkpoint, layer, layer.forward, patches) for layer in layers}
+        {layer: partial(recomputed, layer, layer.forward, patches) for layer in layers}
     )
 
 
-def _checkpoint(
+def recomputed(
     layer: nn.Module,
     forward: Callable[..., Any],
     patches: ContextFactory,
@@ -75,6 +75,7 @@ def _checkpoint(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Call `forward`, which runs `layer`, and again in backward in place of saving its tensors."""
     # A plugin may remove a hook, or switch an adapter back, before backward recomputes the layer.
     then = {
         part: {key: copy.copy(vars(part)[key]) for key in SWITCHES & vars(part).keys()}

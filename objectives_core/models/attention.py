@@ -27,10 +27,12 @@ from objectives_core.models.hardware import to_device
 from objectives_core.models.packing import Segment
 
 _IMPLEMENTATION = "objectives_segments"
-# Any other tensor passed to an attention function changes its result, as sinks and biases do.
-_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+# Any other tensor passed to an attention function changes its result, as a bias does.
+HARMLESS_TENSORS = {"position_ids", "cache_position"}
 # A pair has fewer, so only groups on a long prompt are recomputed.
 _MOST_KEYS_PER_TOKEN = 3
+# Fused kernels need a head size that is a multiple of this.
+_HEAD_ALIGNMENT = 8
 
 
 class NotSupported(Exception):
@@ -43,7 +45,7 @@ class MaskRule:
     def __init__(self, mask_function: Callable[..., Tensor], local_size: int | None = None) -> None:
         """transformers gives `local_size` for windows, but also for chunks and other patterns."""
         self._mask_function = mask_function
-        self._masks: dict[tuple[int, int], Tensor] = {}
+        self._masks: dict[tuple[int, int, bool], Tensor] = {}
         is_window = _same_closure(mask_function, sliding_window_causal_mask_function(local_size))
         self.window = local_size if is_window else None
         """For a plain sliding window, the number of keys that a query sees, its own included."""
@@ -57,13 +59,19 @@ class MaskRule:
         zero = key.new_zeros(1, 1, 1, 1)
         return self._mask_function(zero, zero, query, key)
 
-    def additive_mask(self, query_length: int, key_length: int, like: Tensor) -> Tensor:
-        """Return `[query_length, key_length]`, with the queries aligned to the last keys."""
-        shape = query_length, key_length
+    def additive_mask(
+        self, query_length: int, key_length: int, like: Tensor, sink: bool = False
+    ) -> Tensor:
+        """Return `[query_length, key_length]`, with the queries aligned to the last keys.
+
+        With `sink`, there is one more key at the start, which every query sees.
+        """
+        shape = query_length, key_length, sink
         if shape not in self._masks:
             key = torch.arange(key_length, device=like.device).view(1, 1, 1, -1)
             query = key[..., key_length - query_length :].transpose(2, 3)
             allowed = self.allows(query, key)[0, 0]
+            allowed = pad(allowed, (1, 0), value=True) if sink else allowed
             self._masks[shape] = torch.where(allowed, 0.0, -inf).to(like.dtype)
         return self._masks[shape]
 
@@ -88,12 +96,17 @@ class AttentionInputs:
     rule: MaskRule
     scaling: float | None
     softcap: float | None
+    sinks: Tensor | None = None
+    """`[heads]`: a logit that joins each query's softmax, and has no value."""
 
 
 class AttentionBackend(ABC):
     """Computes attention for one forward pass. It reaches the layers as a forward keyword."""
 
     calls = 0
+    reads_sinks = False
+    segments: Sequence[Segment] | None = None
+    """The row's prefix tree, if it holds whole sequences. Recurrent layers need it."""
 
     @abstractmethod
     def attend(self, inputs: AttentionInputs) -> Tensor:
@@ -103,7 +116,10 @@ class AttentionBackend(ABC):
 class SegmentAttention(AttentionBackend):
     """One SDPA call per segment: its queries attend to the keys on its path in the prefix tree."""
 
+    reads_sinks = True
+
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.segments = segments
         self.query_lengths = [segment.length for segment in segments]
         self.key_lengths = [len(segment.path) for segment in segments]
         paths = np.concatenate([segment.path for segment in segments])
@@ -130,7 +146,7 @@ class SegmentAttention(AttentionBackend):
         many_copies = sum(self.key_lengths) > _MOST_KEYS_PER_TOKEN * sum(self.query_lengths)
         if not (torch.is_grad_enabled() and (many_copies or inputs.softcap is not None)):
             return attend(inputs)
-        rest = inputs.rule, inputs.scaling, inputs.softcap
+        rest = inputs.rule, inputs.scaling, inputs.softcap, inputs.sinks
         output: Tensor = checkpoint(
             lambda query, key, value: attend(AttentionInputs(query, key, value, *rest)),
             *(inputs.query, inputs.key, inputs.value),
@@ -171,22 +187,52 @@ def attend_segment(
     query: Tensor, key: Tensor, value: Tensor, custom_mask: Tensor | None, inputs: AttentionInputs
 ) -> Tensor:
     query_length, key_length, softcap = query.shape[2], key.shape[2], inputs.softcap
+    has_sink = inputs.sinks is not None
     if custom_mask is not None:
-        mask = custom_mask.to(query.dtype)
+        mask = (pad(custom_mask, (1, 0)) if has_sink else custom_mask).to(query.dtype)
     elif softcap is None and inputs.rule.is_causal(key_length) and query_length == key_length:
         mask = None
     else:
-        mask = inputs.rule.additive_mask(query_length, key_length, query)
+        mask = inputs.rule.additive_mask(query_length, key_length, query, has_sink)
     # Not every fused CUDA kernel supports GQA, and the unfused one materialises all the scores.
     if (softcap is not None or query.is_cuda) and query.shape[1] != key.shape[1]:
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     if softcap is not None and mask is not None:
         return softcap_attention(query, key, value, mask, inputs.scaling, softcap)
+    if inputs.sinks is not None:
+        return _sink_attention(query, key, value, mask, inputs.scaling, inputs.sinks)
     gqa = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=inputs.scaling, enable_gqa=gqa
     )
+
+
+def _sink_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float | None,
+    sinks: Tensor,
+) -> Tensor:
+    """SDPA returns no log-sum-exp, so the sink becomes a first key, whose value is zero.
+
+    Only that key is nonzero in an added dimension, in which each query holds its head's sink.
+    """
+    length, head_dim, value_dim = query.shape[2], query.shape[3], value.shape[3]
+    scale = head_dim**-0.5 if scaling is None else scaling
+    added = pad((sinks.float() / scale)[:, None, None], (0, _HEAD_ALIGNMENT - 1))
+    query = torch.cat([query, added.to(query.dtype).expand(*query.shape[:3], -1)], 3)
+    key, value = (pad(x, (0, _HEAD_ALIGNMENT, 1, 0)) for x in (key, value))
+    key[:, :, 0, head_dim] = 1
+    if mask is None:  # The causal mask must stay square.
+        query = pad(query, (0, 0, 1, 0))
+    gqa = query.shape[1] != key.shape[1]
+    output = scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=gqa
+    )
+    return output[:, :, -length:, :value_dim]
 
 
 def softcap_attention(
@@ -207,15 +253,18 @@ def attention_forward(
     attention_backend: AttentionBackend | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls. It defers to the forward's backend."""
     if attention_backend is None or not isinstance(attention_mask, MaskRule):
         raise NotSupported("its layers do not pass the layout and mask on to attention")
     for name, argument in kwargs.items():
-        if isinstance(argument, Tensor) and name not in _HARMLESS_TENSORS:
+        if isinstance(argument, Tensor) and name not in HARMLESS_TENSORS:
             raise NotSupported(f"its attention takes an extra input, `{name}`")
-    inputs = AttentionInputs(query, key, value, attention_mask, scaling, softcap)
+    if s_aux is not None and (softcap is not None or not attention_backend.reads_sinks):
+        raise NotSupported("its attention has sinks")
+    inputs = AttentionInputs(query, key, value, attention_mask, scaling, softcap, s_aux)
     output = attention_backend.attend(inputs)
     attention_backend.calls += 1
     return output, None

@@ -22,6 +22,7 @@ from objectives_core.models.compact import reporting_float32, stored
 from objectives_core.models.fused_ops import FusedOps, LayerPatches, patch_forwards
 from objectives_core.models.hardware import to_device
 from objectives_core.models.lm_head import LMHead, LogitTransform
+from objectives_core.models.mixers import MixerPaths, find_mixers
 from objectives_core.models.packing import PACKED_LAYOUTS, Layout, PackedRow, Segment, pack
 from objectives_core.models.vision import FeatureCache, ImagePlan, Vision
 
@@ -38,6 +39,8 @@ class ExecutionPlan:
     fused_layers: bool = False
     varlen_dtypes: frozenset[torch.dtype] = frozenset()
     images: ImagePlan = ImagePlan()  # noqa: RUF009
+    carries_state: bool = False
+    """Whether recurrent layers hand their state across a fork, or start each path anew."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Runner:
     layers: Sequence[nn.Module]
     attention_configs: Sequence[Any]
     autocaster: Autocast
+    mixers: Sequence[nn.Module]
     router_losses: list[Tensor] | None = None
     """If given, each forward of a mixture of experts appends its weighted load-balancing loss."""
     layer_outputs: list[Tensor] | None = None
@@ -88,7 +92,8 @@ class Runner:
 
     @classmethod
     def of(cls, module: Any, plan: ExecutionPlan, runtime: RuntimeConfig, fused: FusedOps) -> Self:
-        parts = decoder_layers(module), attention_configs(module), Autocast(module)
+        layers = decoder_layers(module)
+        parts = layers, attention_configs(module), Autocast(module), find_mixers(layers)
         return cls(module, plan, runtime, fused, *parts)
 
     @property
@@ -168,7 +173,8 @@ class Runner:
         input_ids, features = self.tensor(ids[None]), self.image_features(images)
         subset = None if needed is None or len(needed) == len(ids) else self.tensor(needed)
         attention = partial(use_packed_attention, self.attention_configs)
-        with self._forward_context(len(ids), attention, subset, patches):
+        paths = MixerPaths(backend.segments, self.plan.carries_state, self.device)
+        with self._forward_context(len(ids), attention, subset, patches, paths):
             states = self._forward(
                 input_ids=input_ids,
                 # With no mask, transformers would infer its own packing from the positions.
@@ -279,6 +285,7 @@ class Runner:
         attention: activation_checkpoint.ContextFactory = nullcontext,
         needed: Tensor | None = None,
         patches: LayerPatches | None = None,
+        paths: MixerPaths | None = None,
     ) -> Iterator[None]:
         """Set up autocast, attention, fused layers and activation checkpointing for one forward."""
         patches = patches or self.layer_patches()
@@ -289,14 +296,22 @@ class Runner:
         )
         forwards, recomputed = patches.forwards(needed, recompute.mlps), [*recompute.layers]
         if torch.is_grad_enabled():  # In any mode, or autograd would save those merged copies.
-            recomputed += activation_checkpoint.adapted_experts(self.layers[len(recomputed) :])
+            experts = activation_checkpoint.adapted_experts(self.layers[len(recomputed) :])
+            recomputed += [merging for merging in experts if merging not in forwards]
 
         @contextmanager
         def patched() -> Iterator[None]:
             with self.autocast(), reporting_float32(), attention(), patch_forwards(forwards):
                 yield
 
-        with patched(), activation_checkpoint.checkpoint_layers(recomputed, patched):
+        mixers = {x: partial(paths.forward, x, x.forward, patched) for x in self.mixers if paths}
+
+        @contextmanager
+        def with_mixers() -> Iterator[None]:
+            with patched(), patch_forwards(mixers):
+                yield
+
+        with with_mixers(), activation_checkpoint.checkpoint_layers(recomputed, with_mixers):
             yield
 
     def _forward(self, **inputs: Any) -> Tensor:

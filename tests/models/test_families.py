@@ -37,6 +37,18 @@ LINEAR_ATTENTION = {
     **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
     **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
 }
+GRANITE_HYBRID = EXPERTS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_intermediate_size": 16,
+    **{"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 16},
+}
+NEMOTRON = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "num_hidden_layers": 3,
+    **{"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 2},
+    **{"n_routed_experts": 4, "moe_intermediate_size": 16, "chunk_size": 16},
+    "moe_shared_expert_intermediate_size": 16,
+}
 CHUNKED_ATTENTION = EXPERTS | {
     "attention_chunk_size": 20,
     "intermediate_size_mlp": 48,
@@ -75,12 +87,16 @@ FAMILIES = {
     "stablelm": ("plain", {}),
     "glm4": ("tree", {}),
     "gpt_bigcode": ("tree", {}),
-    "qwen3_next": ("plain", QWEN_EXPERTS | LINEAR_ATTENTION),
+    "qwen3_next": ("tree", QWEN_EXPERTS | LINEAR_ATTENTION),
+    "qwen3_5_text": ("tree", LINEAR_ATTENTION),
+    "qwen3_5_moe_text": ("tree", QWEN_EXPERTS | LINEAR_ATTENTION),
+    "granitemoehybrid": ("tree", GRANITE_HYBRID),
+    "nemotron_h": ("tree", NEMOTRON),
     "bloom": ("plain", {}),
     "mamba": ("plain", {"state_size": 4}),
     "falcon": ("plain", {}),
-    "gpt_oss": ("plain", WINDOW | EXPERTS),
-    "lfm2": ("plain", {"layer_types": ["conv", "full_attention"]}),
+    "gpt_oss": ("tree", WINDOW | EXPERTS),
+    "lfm2": ("tree", {"layer_types": ["conv", "full_attention"]}),
 }
 
 

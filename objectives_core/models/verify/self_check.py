@@ -20,6 +20,7 @@ from objectives_core.models.packing import PACKED_LAYOUTS, Layout
 from objectives_core.models.quantized import is_quantized
 from objectives_core.models.runner import ExecutionPlan, Runner, RuntimeConfig
 from objectives_core.models.scorer import ScoreRunner, classifier_forward, token_head
+from objectives_core.models.verify.mixers import carried_state_problem
 from objectives_core.models.verify.varlen import probe_failure, varlen_problem
 
 # Relative to the largest value. Rounding in float32 stays well below both.
@@ -146,11 +147,12 @@ def _fastest_exact_plan(probe: _Probe, name: str) -> tuple[ExecutionPlan, list[s
                 problem = probe.mismatch(plan)
             if problem is None:
                 plan, varlen_reasons = _add_varlen(probe, plan if fused_problem else fused)
+                plan, state_reasons = _add_carried_state(probe, plan)
                 plan = replace(plan, unbatched_from=_length_matters_from(module.config))
                 reasons = _explain(refused, plan, probe.scoring)
                 if fused_problem:
                     reasons.append(f"no shortcuts, as with them {fused_problem}")
-                return plan, reasons + varlen_reasons
+                return plan, reasons + varlen_reasons + state_reasons
         refused.setdefault(str(problem), []).append(layout)
     raise UsageError(f"{name} cannot be run exactly: {problem}. Use another model.")
 
@@ -164,6 +166,16 @@ def _add_varlen(probe: _Probe, plan: ExecutionPlan) -> tuple[ExecutionPlan, list
     if fused.varlen_dtypes and (problem := probe.mismatch(fused)):
         return plan, [f"no fused attention, as with it {problem}"]
     return fused, [f"no fused attention in {d}, as {why}" for d, why in problems.items() if why]
+
+
+def _add_carried_state(probe: _Probe, plan: ExecutionPlan) -> tuple[ExecutionPlan, list[str]]:
+    """Let recurrent layers hand their state across forks if that is exact, or say why not."""
+    if plan.layout is not Layout.TREE or not probe.runner.mixers:
+        return plan, []
+    carrying = replace(plan, carries_state=True)
+    if problem := carried_state_problem(probe.runner) or probe.mismatch(carrying):
+        return plan, [f"its recurrent layers read a shared prefix for each branch, as {problem}"]
+    return carrying, []
 
 
 def _explain(refused: dict[str, list[Layout]], plan: ExecutionPlan, scoring: bool) -> list[str]:

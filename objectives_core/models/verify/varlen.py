@@ -27,13 +27,14 @@ class _CallRecorder(SegmentAttention):
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         super().__init__(segments, device)
         self.recorded: set[_Call] = set()
-        self.has_softcap = False
+        self.has_softcap = self.has_sinks = False
 
     def attend(self, inputs: AttentionInputs) -> Tensor:
         shapes = tuple((x.shape[1], x.shape[3]) for x in (inputs.query, inputs.key, inputs.value))
         windows = (None, *_WINDOWS) if inputs.rule.window else (None,)
         self.recorded.update((shapes, inputs.scaling, window) for window in windows)
         self.has_softcap |= inputs.softcap is not None
+        self.has_sinks |= inputs.sinks is not None
         return super().attend(inputs)
 
 
@@ -51,6 +52,8 @@ def varlen_problem(runner: Runner, dtype: torch.dtype) -> str | None:
         runner.forward_packed(row.ids, row.positions, recorder)
     if recorder.has_softcap:
         return "the kernel has no soft cap"
+    if recorder.has_sinks:
+        return "the kernel has no attention sinks"
     try:
         gap = torch.stack([_max_error(runner, c, dtype) for c in recorder.recorded]).max().item()
     except (RuntimeError, TypeError) as error:
