@@ -4,11 +4,21 @@ import ast
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from objectives_core.errors import UsageError, explain
 from objectives_core.hf_utils import could_be_hub_name, is_tokenizer
 
+# --lora-experts is short for this peft option.
+_TARGETS, ALL_EXPERTS = "target_parameters", "all-experts"
 ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"), ("warmup_steps", "warmup_share"))
 SEVERAL_SOURCES = ("data", "eval_data")  # These flags may be repeated.
 _FOR_EPISODES = (
@@ -340,6 +350,7 @@ class TrainSettings(EvalSettings):
     lora: bool = Field(False, description="Train a LoRA adapter on every linear layer.")
     lora_r: int = Field(16, ge=1, description="The adapter's rank.")
     lora_alpha: int = Field(32, ge=1, description="The adapter is scaled by alpha / rank.")
+    lora_experts: bool = Field(False, description="Adapt the fused experts of a mixture too.")
     peft_config: Source = Field(
         None,
         description="An adapter_config.json for the adapter; in a config file, LoRA's options.",
@@ -404,6 +415,16 @@ class TrainSettings(EvalSettings):
     def _fill_in(cls, values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(switch := values.get("gradient_checkpointing"), bool):
             values = values | {"gradient_checkpointing": "on" if switch else "off"}
+        if TypeAdapter(bool).validate_python(values.get("lora_experts", False)):
+            options = values.get("peft_config") or {}
+            if not isinstance(options, dict) or options.get(_TARGETS, ALL_EXPERTS) != ALL_EXPERTS:
+                raise ValueError(
+                    f"Leave out --lora-experts, and set the peft config's `{_TARGETS}`: "
+                    f'in a file or dict, "{ALL_EXPERTS}" names them all'
+                )
+            if values.get("lora") is False:
+                raise ValueError("--lora-experts has no effect without --lora")
+            values = values | {"peft_config": options | {_TARGETS: ALL_EXPERTS}}
         implied = {"lora": True} if values.get("peft_config") is not None else {}
         return implied | ({"output": "."} if values.get("dry_run") else {}) | values
 

@@ -1,4 +1,4 @@
-"""Decide which submodules get a fused forward: LoRA linears, SwiGLU MLPs and decoder layers."""
+"""Decide which submodules get a fused forward: LoRA layers, SwiGLU MLPs and decoder layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from objectives_core.distributed.dtensor import is_sharded
 from objectives_core.hf_utils import decoder_layers, is_output_recorder
-from objectives_core.kernels import llama
+from objectives_core.kernels import llama, lora_experts
 from objectives_core.kernels.lora_linear import DecodeLinear, LoRALinear, RMSNorm, project
 from objectives_core.kernels.swiglu import swiglu
+from objectives_core.models.activation_checkpoint import adapted_experts
 from objectives_core.models.compact import DTYPE_HOOKS, stored
 from objectives_core.models.fused_ops import Forwards, LayerPatches
 from objectives_core.models.hardware import matmul_dtype
@@ -32,6 +33,7 @@ class PatchableModules:
         self._lora_linears = [module for module in modules if _is_lora_linear(module)]
         self._mlps = [module for module in modules if llama.is_gated_mlp(module)]
         self._layers = [layer for layer in layers if llama.is_llama_layer(layer)]
+        self._lora_experts = adapted_experts(layers)
         # The last layer may skip tokens, except where a router's load-balancing loss reads all.
         has_router = hasattr(model.config.get_text_config(), "output_router_logits")
         self._last_layer = layers[-1] if layers and not has_router else None
@@ -69,7 +71,9 @@ class PatchableModules:
         last_layer = None if any(map(_has_hooks, self._see_last_layer)) else self._last_layer
         weight_bytes = dtype.itemsize * sum(x.in_features * x.out_features for x in active)
         cache_fits = weight_cache_bytes is not None and weight_bytes <= weight_cache_bytes
-        return FusedLayers(dtype, adapters, mlps, layers, last_layer, {} if cache_fits else None)
+        experts = {x: found for x in self._lora_experts if (found := _expert_adapters(x, dtype))}
+        weight_cache = dict[nn.Module, LoRALinear]() if cache_fits else None
+        return FusedLayers(dtype, adapters, experts, mlps, layers, last_layer, weight_cache)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class FusedLayers(LayerPatches):
     dtype: torch.dtype
     adapters: Mapping[Any, str]
     """Each plain LoRA linear, with the name of its active adapter."""
+    experts: Mapping[Any, Mapping[str, tuple[Any, str]]]
+    """Each outermost wrapper of fused experts, with the adapters of their weights."""
     mlps: set[Any]
     layers: Sequence[Any]
     last_layer: Any
@@ -97,6 +103,9 @@ class FusedLayers(LayerPatches):
         forwards: dict[nn.Module, Callable[..., Any]] = {}
         for linear in self.adapters:
             forwards[linear] = partial(self._lora_forward, linear)
+        for wrapper, adapters in self.experts.items():
+            base = wrapper.get_base_layer()
+            forwards[wrapper] = partial(lora_experts.forward, base, adapters, self.dtype)
         for mlp in self.mlps:
             forwards[mlp] = partial(self._mlp_forward, mlp, mlp in recomputed)
         for layer in self.layers:
@@ -187,6 +196,20 @@ def _plain_adapter(linear: Any) -> str | None:
         return None
     plain = _untouched(dropout) and all(map(_is_plain_linear, (linear.base_layer, lora_A, lora_B)))
     return str(name) if plain and lora_A.bias is None and lora_B.bias is None else None
+
+
+def _expert_adapters(module: Any, dtype: torch.dtype) -> dict[str, tuple[Any, str]] | None:
+    """Return each weight's wrapper and active adapter, if all the nested wrappers are plain."""
+    adapters = {}
+    while isinstance(module, lora.ParamWrapper):
+        names = [name for name in module.active_adapters if name in module.lora_A]
+        if len(names) != 1 or module.disable_adapters or module.merged or not _untouched(module):
+            return None
+        adapters[module.parameter_name], module = (module, names[0]), module.base_layer
+    supported = _untouched(module) and lora_experts.is_supported(module, dtype)
+    return (
+        adapters if supported and adapters.keys() <= {*lora_experts.weight_names(module)} else None
+    )
 
 
 def _is_plain_linear(module: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from peft import PeftConfig, get_peft_config, get_peft_model
 from torch import nn
 
+from objectives_core.config.settings import ALL_EXPERTS
 from objectives_core.config.switches import check_switches
 from objectives_core.contract.setup import ModelRequirements
 from objectives_core.errors import UsageError, as_usage_error
@@ -74,19 +75,22 @@ def frozen_experts(module: Any, peft_config: Any) -> str | None:
     on_all_layers = options.get("target_modules", "all-linear") == "all-linear"
     if not (is_peft_model(module) and on_all_layers) or options.get("target_parameters"):
         return None
-    names = {
-        f"{path.rpartition('.')[2]}.{name}"
-        for path, layer in unwrap_peft(module).named_modules()
-        for name, weight in layer.named_parameters(recurse=False)
-        if weight.ndim == 3 and is_matrix(layer, weight) and "base_layer" not in path
-    }
-    if not names:
+    if not _expert_weights(unwrap_peft(module)):
         return None
-    option = json.dumps({"target_parameters": sorted(names)})
     return (
         "The experts of this model are not linear layers, so --lora leaves them frozen. To adapt "
-        f"them too, at more memory, pass a --peft-config with {option}."
+        "them too, at more memory, pass --lora-experts."
     )
+
+
+def _expert_weights(module: Any) -> list[str]:
+    """Name the weights of fused experts that have no adapter."""
+    return [
+        f"{path}.{name}"
+        for path, layer in module.named_modules()
+        for name, weight in layer.named_parameters(recurse=False)
+        if weight.ndim == 3 and is_matrix(layer, weight) and "base_layer" not in path
+    ]
 
 
 def _lora_options(module: Any, needs: ModelRequirements, options: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +110,10 @@ def _lora_options(module: Any, needs: ModelRequirements, options: dict[str, Any]
     if any(hasattr(part, "A_log") for part in module.modules()):
         # A state-space mixer reads these weights directly, which would bypass an adapter.
         excluded += ["out_proj", "dt_proj"]
+    if options.get("target_parameters") == ALL_EXPERTS:
+        if not (names := [x for x in _expert_weights(module) if not is_frozen(needs, x)]):
+            raise ValueError("it has no fused experts to adapt. Leave out --lora-experts")
+        options = options | {"target_parameters": names}
     return {
         "peft_type": "LORA",
         "target_modules": "all-linear",

@@ -146,8 +146,8 @@ def test_a_multimodal_model_keeps_its_processor_and_its_tower(lora, tune, tokeni
 def test_frozen_experts_get_a_warning_whose_advice_works(tune, tokenizer, capsys):
     model = make_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
     tune(model=model, tokenizer=tokenizer, lora=True, steps=1)
-    advice = capsys.readouterr().err.partition("--peft-config with ")[2].partition("}")[0] + "}"
-    run = tune(folder="b", model=model, tokenizer=tokenizer, peft_config=json.loads(advice))
+    assert "pass --lora-experts" in capsys.readouterr().err
+    run = tune(folder="b", model=model, tokenizer=tokenizer, lora_experts=True)
     assert "leaves them frozen" not in capsys.readouterr().err
     experts = [p for name, p in run.model.named_parameters() if "experts" in name and "_B" in name]
     assert [bool(weight.any()) for weight in experts] == [True] * 4
