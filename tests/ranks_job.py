@@ -44,6 +44,12 @@ JOBS = {
         "max_turn_tokens": 3,
         "steps": 2,
     },
+    "grpo refilled": {
+        "data": PROMPTS,
+        "reward": lambda completion_ids: [sum(ids) % 2 for ids in completion_ids],
+        "set": {"max_new_tokens": 4, "num_generations": 2, "dynamic_sampling": True},
+        "steps": 2,
+    },
     # With one row, the router loss is that of the same tokens on any number of ranks.
     "sft experts": {"data": COMPLETIONS, "batch_size": 1, "learning_rate": 0.05},
     "sft experts stored lora": {"data": COMPLETIONS, "batch_size": 1, "lora": True},

@@ -163,6 +163,9 @@ class _Playing:
                 self._messages += answer
                 return
             self._finished = False
+        elif len(self._samples[-1].ids) == self._player.limits.turn_tokens:
+            # Earlier turns of this length count as whole, and it was not the tokens that ran out.
+            self._finished |= self.session.is_done or self._out_of_turns
         self._identity = None
 
     def sequence(self) -> TokenSequence:

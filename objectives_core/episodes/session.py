@@ -33,6 +33,7 @@ class Session:
         self._row, self._worker, self._closed = name_rows([row]), Worker(), False
         self.environment: Any = None
         self.reward: float | None = None
+        self.is_done = False  # By the word of `step`.
         self.counts = dict.fromkeys(["tool_calls", "tool_failures", "cut_observations"], 0)
 
     def reset(self, columns: Mapping[str, Any]) -> str:
@@ -62,10 +63,17 @@ class Session:
             return []
         outcome = self._ask("step", partial(self.environment.step, turn["content"]))
         match outcome:
+            case (_, _, float() | str() as done):  # Most likely it has changed places.
+                fault = f"{done!r:.60} as `done`, which is True or False"
             case (str() | None as text, reward, done) if text is not None or done:
                 self.reward = (self.reward or 0) + self._number("step", reward)
+                self.is_done = bool(done)
                 return [] if done else [{"role": "user", "content": self._limited(text or "")}]
-        raise self._broken("step", f"it must return (text, reward, done), not {outcome!r:.60}")
+            case (text, _, _):
+                fault = f"{text!r:.60} as the text"
+            case _:
+                fault = f"{outcome!r:.60}"
+        raise self._broken("step", f"it must return (text, reward, done), not {fault}")
 
     def finish(self) -> None:
         """Take the reward of an environment in TRL's shape, and close."""

@@ -125,7 +125,7 @@ def _schema(name: str, function: Any) -> dict[str, Any]:
 
 
 def _environment(given: Any) -> EnvironmentSpec:
-    make, name, origin = given, None, ""
+    make, name, origin, text = given, None, "", None
     if isinstance(given, str):
         entry, text = registry.find_with_text(given, "environment")
         make = entry.value if text is None else partial(entry.value, text)
@@ -136,6 +136,13 @@ def _environment(given: Any) -> EnvironmentSpec:
     label = name or getattr(kind, "__name__", "environment")
     try:
         inspect.signature(make).bind()
+    except (TypeError, ValueError) as error:
+        fix = "Give it one, as in NAME:TEXT" if text is None else f"Leave out ':{text}'"
+        raise UsageError(
+            f"The environment {label} cannot be made with {'no' if text is None else 'one'} "
+            f"argument. {fix}, or change its constructor."
+        ) from error
+    try:
         if not isinstance(kind, type):  # Only an instance shows what a factory makes.
             kind = type(make())
     except Exception as error:

@@ -23,6 +23,11 @@ NO_MIXTURES = (
     "The objective samples from a mixture of models, which only the built-in sampler can do. "
     "Leave out --sampler."
 )
+_NARROWED = (
+    "With top_p, top_k or min_p, --sampler's log-probs are of the narrowed distribution. So each "
+    "token's importance weight is lower by the mass that was cut, and a loss that multiplies the "
+    "weights over a completion learns little from long ones."
+)
 
 
 class ServedPolicy:
@@ -35,10 +40,11 @@ class ServedPolicy:
         save: Callable[[Path], None],
         parent: Path | None,
         vocab_size: int,
+        warn_once: Callable[[str, str], None],
     ) -> None:
         """All ranks call `save` together. It writes the weights in a new folder under `parent`."""
         self._main, self._dist, self._save, self._parent = sampler, dist, save, parent
-        self._vocab_size, self._check = vocab_size, AgreementCheck()
+        self._vocab_size, self._warn_once, self._check = vocab_size, warn_once, AgreementCheck()
         self._takes_weights = dist.on_main(
             lambda: type(sampler).update_weights is not Sampler.update_weights  # type: ignore[union-attr]
         )
@@ -113,6 +119,8 @@ class ServedPolicy:
             raise ValueError("it must give one finite log-prob for each id")
         if sample.finish_reason not in ("stop", "length"):
             raise ValueError(f"its finish reason is {sample.finish_reason!r:.40}")
+        if logprobs is not None and (request.top_p < 1 or request.top_k or request.min_p):
+            self._warn_once("narrowed log-probs", _NARROWED)
         return Sample(ids, logprobs, sample.finish_reason)
 
 

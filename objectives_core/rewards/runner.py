@@ -35,13 +35,14 @@ _COUNTERS = ("step", "epoch", "pass", "learning_rate", "grad_norm", "seconds")
 
 def check_columns(rewards: Sequence[Reward], columns: Collection[str], source: str) -> None:
     for reward in rewards:
+        arguments = ",".join(f"{name}=VALUE" for name in reward.required)
         for name in reward.required:
             if name not in (*RUN_ARGUMENTS, *columns):
                 raise UsageError(
                     f"The reward {reward.label} takes `{name}`, which is not a column of "
                     f"{source}. A reward gets {', '.join(RUN_ARGUMENTS)} and the columns: "
                     f"{', '.join(sorted(columns))}. Name a column with --column {name}=COLUMN."
-                    + (f" If it makes a reward, add :{name}=VALUE." if reward.is_blind else "")
+                    + (f" If it makes a reward, add :{arguments}." if reward.is_blind else "")
                 )
 
 

@@ -43,6 +43,13 @@ def episode_player(spec: Spec) -> EpisodePlayer | None:
             f"{spec.objective.name} gives its samples to a model with another tokenizer, which "
             "would not see an episode's observations. Leave out --environment and --tool."
         )
+    warn_once, environment = spec.process.console.warn_once, spec.episodes.environment
+    if environment and "step" in environment.methods and not environment.has_reward:
+        warn_once(
+            "step is a tool",
+            f"{environment.name} does not subclass objectives_core.Environment, so its `step` is a "
+            "tool, which answers no turn and gives no reward.",
+        )
     template = settings.response_template
     if isinstance(template, str):
         with as_usage_error(f"--response-template {template} cannot be read", OSError, ValueError):
@@ -52,7 +59,7 @@ def episode_player(spec: Spec) -> EpisodePlayer | None:
     images = spec.processor and ImageReader(spec.processor, columns=())
     encoder = Encoder(spec.tokenizer, chat=spec.chat, images=images)
     limits = Limits(*sizes, settings.tool_timeout)
-    return EpisodePlayer(spec.episodes, limits, chat, encoder, spec.process.console.warn_once)
+    return EpisodePlayer(spec.episodes, limits, chat, encoder, warn_once)
 
 
 @contextmanager
@@ -89,7 +96,7 @@ def build_rollout_runner(
         parent = settings.sampler_folder or (getattr(settings, "output", None) if is_run else None)
         folder = Path(parent).expanduser() if parent else None
         save = partial(_save_weights, dist, policy, dtype)
-        served = ServedPolicy(spec.sampler, dist, save, folder, vocab_size)
+        served = ServedPolicy(spec.sampler, dist, save, folder, vocab_size, warn_once)
     cuts = {name: getattr(settings, name) for name in ("top_p", "top_k", "min_p")}
     defaults = SampleOptions(**cuts, stop=tuple(settings.stop))
     return RolloutRunner(

@@ -1,7 +1,6 @@
 """The sampling options that every objective with rollouts has."""
 
 import ast
-from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -14,8 +13,10 @@ _PREPARE = ("prepare",)
 def _stop_strings(value: object) -> object:
     """Accept one string, or a list, which on the command line is written as a string."""
     if isinstance(value, str) and value.startswith(('["', "['", "[]")):
-        with suppress(ValueError, SyntaxError):
+        try:
             value = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            raise ValueError('it starts as a list does, so write it as ["a", "b"]') from None
     value = [value] if isinstance(value, str) else value
     if isinstance(value, list | tuple) and "" in value:
         raise ValueError("a stop string cannot be empty")

@@ -97,12 +97,14 @@ _INSTEAD = {
     "load_in_8bit": "the base is not quantised. --base-precision nf4 holds it in 4 bits.",
     "max_prompt_length": "a longer prompt is not cut to its last tokens, but stays whole. A row "
     "over --max-length loses its end, and is dropped and counted if no reply is left.",
+    "environment_factory": "there is none, unless you pass --environment FILE.py:CLASS.",
     "multi_objective_aggregation": "the rewards are summed first, and then normalised.",
     "optim": "AdamW is used, unless --optimizer names another.",
     "packing": "a batch counts rows, not blocks of max_length tokens, so an epoch has more steps "
     "with fewer tokens each. Multiply --batch-size by the rows that fit a block.",
     "resume_from_checkpoint": "training starts at step 1. --resume continues a run made here.",
     "router_aux_loss_coef": "the coefficient in the model's config is used.",
+    "tools": "no tool is called, unless you pass --tool FILE.py:FUNCTION.",
     "truncation_mode": "a long row keeps its start.",
     "use_adaptive_entropy": "entropy_coef stays constant.",
     "use_bnb_nested_quant": "the scales of the 4-bit weights are not quantised in turn.",

@@ -328,6 +328,18 @@ def test_limits_end_or_cut_an_episode_and_say_so(play):
         assert (metrics["out_of_turns"], metrics["truncated"]) == (0, 1)
 
 
+def test_a_last_turn_at_its_limit_truncates_only_an_episode_that_nothing_else_ends(play):
+    cases = {"done": {}, "turns": {"max_turns": 2}, "cut": {"environment": None, "tool": constant}}
+    for folder, options in cases.items():
+        options = {"environment": Echo, "max_turn_tokens": 2} | options
+        assert play("long", folder=folder, **options)[0]["truncated"] == (folder == "cut")
+
+
+def test_a_step_without_the_base_class_gets_a_warning(play, capsys):
+    play("a", environment=type("Loose", (), {"reset": Echo.reset, "step": Echo.step}))
+    assert "Loose does not subclass" in capsys.readouterr().err
+
+
 def test_a_reward_model_reads_every_turn(play, monkeypatch):
     from transformers import AutoModelForSequenceClassification
 
@@ -341,7 +353,12 @@ def test_a_reward_model_reads_every_turn(play, monkeypatch):
 
 @pytest.mark.parametrize(
     ("outcome", "message"),
-    [(None, "KeyError"), ("text", r"must return \(text"), (("a", float("nan"), True), "finite")],
+    [
+        (None, "KeyError"),
+        ("text", r"must return \(text"),
+        (("a", False, 1.0), "1.0 as `done`"),
+        (("a", float("nan"), True), "finite"),
+    ],
 )
 def test_a_broken_environment_stops_the_run_after_a_checkpoint(outcome, message, train, tmp_path):
     made = []
@@ -408,6 +425,7 @@ def test_an_environment_from_a_file_or_a_plugin_can_give_the_whole_prompt(play, 
     [
         ({"environment": Echo, "data": [{"prompt": "a"}]}, "Echo.reset takes `turns`"),
         ({"environment": Echo()}, "takes a class"),
+        ({"environment": Script.generate}, "with no argument.*NAME:TEXT"),
         ({"environment": oc.Environment}, "needs a method step"),
         ({"environment": Echo, "objective": "sft"}, "sft does not sample"),
         ({"tool": [constant, constant], "reward": constant}, "Two tools"),

@@ -72,6 +72,8 @@ def test_stop_takes_a_string_or_a_list():
         assert oc.get("grpo", stop=given).stop == expected
     with pytest.raises(oc.UsageError, match="cannot be empty"):
         oc.get("grpo", stop="")
+    with pytest.raises(oc.UsageError, match="starts as a list"):
+        oc.get("grpo", stop='["a", "b"')
 
 
 @pytest.mark.parametrize("name", ["grpo", "gmpo", "sapo", "vespo"])
@@ -233,7 +235,7 @@ class Biased(oc.Sampler):
         return samples
 
 
-def test_a_samplers_logprobs_are_corrected_for_with_no_old_logprobs(tmp_path):
+def test_a_samplers_logprobs_are_corrected_for_with_no_old_logprobs(tmp_path, capsys):
     def first_step(folder, **changes):
         return oc.train(
             oc.get("grpo", num_generations=3, **changes),
@@ -246,7 +248,8 @@ def test_a_samplers_logprobs_are_corrected_for_with_no_old_logprobs(tmp_path):
             **{"sampler": Biased(), "steps": 1, "quiet": True, "device": "cpu"},
         ).metrics[0]
 
-    on, off = first_step("on"), first_step("off", **{f"{IS}correction": False})
+    on, off = first_step("on"), first_step("off", top_k=9, **{f"{IS}correction": False})
+    assert capsys.readouterr().err.count("narrowed distribution") == 1
     assert on["sampler_gap"] == off["sampler_gap"] == pytest.approx(0.01, abs=1e-5)
     assert on["grad_norm"] / off["grad_norm"] == pytest.approx(np.exp(0.01), abs=1e-4)
 
