@@ -82,7 +82,7 @@ def make_vlm_model(family, seed=0, **text_changes):
     elif family == "qwen3_vl":
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     elif family == "qwen3_5":
-        text.setdefault("layer_types", ["full_attention"] * 2)
+        text |= {"layer_types": ["full_attention"] * 2}
         rope |= {"partial_rotary_factor": 1.0}
     elif family == "idefics3":
         text, top = text | {"model_type": "llama"}, {"scale_factor": 2, "pad_token_id": None}

@@ -218,7 +218,7 @@ _SETTINGS = (
     *(name for name in DataSettings.model_fields if name not in ("model", "data", "tokenizer")),
     *("reference", "teacher", "role", "reward", "frozen_precision", "token_budget", "layout"),
     *("lora", "lora_r", "lora_alpha", "peft_config", "eval_metric", "kernels", "base_precision"),
-    "save_precision",
+    *("lora_experts", "save_precision"),
 )
 # These fields of `args` do nothing, as the engine reads, orders and scores the rows itself.
 _IGNORED = ("neftune_noise_alpha", "label_smoothing_factor", "dataloader_drop_last", "data_seed")

@@ -61,7 +61,8 @@ def _merge(
     # A flag for one of two alternatives overrides the file's value for the other.
     overridden = {key for group in ALTERNATIVES if flags.keys() & set(group) for key in group}
     if flags.get("lora") is False:
-        overridden |= {"lora_r", "lora_alpha", "peft_config", "merge", "base_precision"}
+        overridden |= {"lora_r", "lora_alpha", "lora_experts", "peft_config"}
+        overridden |= {"merge", "base_precision"}
     if "model" in values and flags.get("model", values["model"]) != values["model"]:
         overridden.add("revision")  # It belongs to the file's model.
     for key in flags.keys() & values.keys():

@@ -34,14 +34,14 @@ def _defining_class(forward: Any) -> str | None:
     return str(forward.__qualname__.removesuffix(".forward"))
 
 
-def _is_class(module: Any, kind: str, families: tuple[str, ...] = LAYER_FAMILIES) -> bool:
+def is_class(module: Any, kind: str, families: tuple[str, ...] = LAYER_FAMILIES) -> bool:
     """Go by the class that defines `forward`, as FSDP turns each layer into a subclass."""
     name = _defining_class(type(module).forward) or ""
     return name.endswith(kind) and name.removesuffix(kind) in families
 
 
 def is_gated_mlp(module: Any) -> bool:
-    if not _is_class(module, "MLP", MLP_FAMILIES):
+    if not is_class(module, "MLP", MLP_FAMILIES):
         return False
     activation = getattr(module, "act_fn", None)
     in_place = getattr(activation, "inplace", False)
@@ -51,9 +51,9 @@ def is_gated_mlp(module: Any) -> bool:
 def is_llama_layer(layer: Any) -> bool:
     """Check the layer, its norms and its attention. `is_gated_mlp` checks its MLP."""
     return (
-        _is_class(layer, "DecoderLayer")
-        and all(_is_class(norm, "RMSNorm") for norm in layer_norms(layer))
-        and _is_class(layer.self_attn, "Attention")
+        is_class(layer, "DecoderLayer")
+        and all(is_class(norm, "RMSNorm") for norm in layer_norms(layer))
+        and is_class(layer.self_attn, "Attention")
     )
 
 
@@ -86,7 +86,7 @@ def forward(
     *qkv_proj, o_proj = map(as_linear, attention_linears(layer))
     qkv = project(hidden, attn_norm, qkv_proj)
     query, key, value = (x.unflatten(1, (-1, attn.head_dim)) for x in qkv)
-    if _is_class(attn, "Attention", ("Qwen3",)):
+    if is_class(attn, "Attention", ("Qwen3",)):
         query, key = attn.q_norm(query[None]).squeeze(0), attn.k_norm(key[None]).squeeze(0)
     cos, sin = (x[0, :, None] for x in position_embeddings)
     query, key = (_apply_rope(x, cos, sin) for x in (query, key))

@@ -1,4 +1,4 @@
-"""Decide which submodules get a fused forward: LoRA layers, SwiGLU MLPs and decoder layers."""
+"""Decide which submodules get a fused forward: LoRA layers, MLPs, mixers and decoder layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_module
 
 from objectives_core.distributed.dtensor import is_sharded
 from objectives_core.hf_utils import decoder_layers, is_output_recorder
-from objectives_core.kernels import llama, lora_experts
+from objectives_core.kernels import delta_net, llama, lora_experts
 from objectives_core.kernels.lora_linear import DecodeLinear, LoRALinear, RMSNorm, project
 from objectives_core.kernels.swiglu import swiglu
 from objectives_core.models.activation_checkpoint import adapted_experts
@@ -34,6 +34,7 @@ class PatchableModules:
         self._mlps = [module for module in modules if llama.is_gated_mlp(module)]
         self._layers = [layer for layer in layers if llama.is_llama_layer(layer)]
         self._lora_experts = adapted_experts(layers)
+        self._delta_nets = [module for module in modules if delta_net.is_delta_net(module)]
         # The last layer may skip tokens, except where a router's load-balancing loss reads all.
         has_router = hasattr(model.config.get_text_config(), "output_router_logits")
         self._last_layer = layers[-1] if layers and not has_router else None
@@ -72,8 +73,9 @@ class PatchableModules:
         weight_bytes = dtype.itemsize * sum(x.in_features * x.out_features for x in active)
         cache_fits = weight_cache_bytes is not None and weight_bytes <= weight_cache_bytes
         experts = {x: found for x in self._lora_experts if (found := _expert_adapters(x, dtype))}
+        nets = [net for net in self._delta_nets if _unpatched(net) and _untouched(net.norm)]
         weight_cache = dict[nn.Module, LoRALinear]() if cache_fits else None
-        return FusedLayers(dtype, adapters, experts, mlps, layers, last_layer, weight_cache)
+        return FusedLayers(dtype, adapters, experts, nets, mlps, layers, last_layer, weight_cache)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class FusedLayers(LayerPatches):
     """Each plain LoRA linear, with the name of its active adapter."""
     experts: Mapping[Any, Mapping[str, tuple[Any, str]]]
     """Each outermost wrapper of fused experts, with the adapters of their weights."""
+    delta_nets: Sequence[Any]
     mlps: set[Any]
     layers: Sequence[Any]
     last_layer: Any
@@ -106,6 +109,8 @@ class FusedLayers(LayerPatches):
         for wrapper, adapters in self.experts.items():
             base = wrapper.get_base_layer()
             forwards[wrapper] = partial(lora_experts.forward, base, adapters, self.dtype)
+        for net in self.delta_nets:
+            forwards[net] = partial(delta_net.forward, net)
         for mlp in self.mlps:
             forwards[mlp] = partial(self._mlp_forward, mlp, mlp in recomputed)
         for layer in self.layers:

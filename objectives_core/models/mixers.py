@@ -25,7 +25,7 @@ from objectives_core.models.packing import Segment
 # Fewer shared tokens than this are mixed again by each branch, which saves a call.
 _MIN_SHARED = 4
 # Scans work in chunks of about this many tokens, so a shorter run takes as much memory.
-_CHUNK = 64
+CHUNK = 64
 # Runs are padded into one batch if each fills this much of its width.
 _MIN_FILL = 0.8
 
@@ -51,7 +51,7 @@ def _is_cache(keyword: str) -> bool:
 
 
 @dataclass
-class _ForkCache:
+class ForkCache:
     """Stands in for transformers' cache, which writes in place and so passes no gradient on."""
 
     states: States = field(default_factory=dict)
@@ -115,7 +115,7 @@ class MixerPaths:
     ) -> Tensor:
         """Replace a mixer's forward. `patches` is entered again if backward recomputes a call."""
         batches, order, outgrows_row = self._plan
-        mix = partial(_mix, own_forward, _options(kwargs))
+        mix = partial(_mix, own_forward, _options(kwargs), self._carries_state)
         if outgrows_row and torch.is_grad_enabled():
             mix = partial(recomputed, mixer, mix, patches)
         outputs, at_fork = [], dict[int | None, States]()
@@ -136,7 +136,7 @@ class MixerPaths:
         batches = [self._batch(group) for group in groups]
         order = np.concatenate([run.tokens[-run.new :] for group in groups for run in group])
         size = sum(len(group) * _size(group[0]) for group in groups)
-        return batches, to_device(order.argsort(), self._device), size > 1.5 * tokens + 4 * _CHUNK
+        return batches, to_device(order.argsort(), self._device), size > 1.5 * tokens + 4 * CHUNK
 
     def _batch(self, runs: list[_Run]) -> _Batch:
         # A single token would take a mixer's decoding step, which has no backward.
@@ -165,7 +165,7 @@ def _cut(segments: Sequence[Segment], at_forks: bool) -> Iterator[_Run]:
 
 
 def _size(run: _Run) -> int:
-    return -(-len(run.tokens) // _CHUNK) * _CHUNK
+    return -(-len(run.tokens) // CHUNK) * CHUNK
 
 
 def _group(runs: list[_Run], max_size: int) -> Iterator[list[_Run]]:
@@ -199,6 +199,7 @@ def _options(kwargs: dict[str, Any]) -> dict[str, Any]:
 def _mix(
     forward: Callable[..., Any],
     options: dict[str, Any],
+    carries_state: bool,
     hidden_states: Tensor,
     *,
     batch: _Batch,
@@ -206,9 +207,9 @@ def _mix(
 ) -> tuple[Tensor, States]:
     """Return the output at the batch's new tokens, and the state if it ends at a fork."""
     keys, ends_at_fork = before[0] if before else (), batch.runs[0].ends_at is not None
-    cache = _ForkCache({key: torch.cat([states[key] for states in before]) for key in keys})
+    cache = ForkCache({key: torch.cat([states[key] for states in before]) for key in keys})
     inputs = hidden_states.squeeze(0).index_select(0, batch.tokens.flatten())
-    options = options | {"cache": cache} if before or ends_at_fork else options
+    options = options | {"cache": cache} if carries_state else options
     output = forward(torch.unflatten(inputs, 0, batch.tokens.shape), **options)
     if not isinstance(output, Tensor):
         raise NotSupported("its recurrent layers return more than their output")

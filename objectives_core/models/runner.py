@@ -304,7 +304,11 @@ class Runner:
             with self.autocast(), reporting_float32(), attention(), patch_forwards(forwards):
                 yield
 
-        mixers = {x: partial(paths.forward, x, x.forward, patched) for x in self.mixers if paths}
+        mixers = {
+            mixer: partial(paths.forward, mixer, forwards.get(mixer, mixer.forward), patched)
+            for mixer in self.mixers
+            if paths
+        }
 
         @contextmanager
         def with_mixers() -> Iterator[None]:

@@ -1,19 +1,24 @@
 """Models with recurrent layers, attention sinks or fused experts, on a prefix tree."""
 
 import copy
+import re
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from test_families import FAMILIES, LINEAR_ATTENTION
 from test_vision import check_dpo as check_dpo_on_images
+from transformers import AutoModelForCausalLM
 
 import objectives_core as oc
 from objectives_core.contract.tokens import TokenSequence, sequences_of
+from objectives_core.kernels import delta_net
 from objectives_core.models import mixers
 from objectives_core.models.vision import ImagePlan
+from objectives_core.tools.merge import merge_run
 from support import assert_close, check_sft, flat_gradient, greedy_decode, start
 from tiny import COMPLETIONS, make_model, nudged
 from tiny_vlm import make_vlm
@@ -25,7 +30,8 @@ DENSE = ("qwen3_5_text", "lfm2")
 
 def remembering(family):
     """As initialised, a recurrent state fades within a few tokens, which would hide its loss."""
-    model = make_model(family, **FAMILIES[family][1])
+    grouped = {"linear_num_value_heads": 4} if family == "qwen3_5_moe_text" else {}
+    model = make_model(family, **FAMILIES[family][1] | grouped)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.fill_(-3)
@@ -111,10 +117,26 @@ def test_saved_activations_follow_the_rows_tokens_however_many_paths_it_has(carr
     assert wide <= saved_bytes(branching((0, tokens + 1)))[0]
 
 
+def test_a_delta_net_kernel_that_is_wrong_past_its_first_chunk_is_not_used(
+    monkeypatch, capsys, tokenizer
+):
+    rule = delta_net._delta_rule
+
+    def forgetting(*inputs):
+        output, state = rule(*inputs)
+        return output, state * (output.shape[2] < mixers.CHUNK)
+
+    monkeypatch.setattr(delta_net, "_delta_rule", forgetting)
+    engine, batch = start("sft", remembering("qwen3_5_text"), COMPLETIONS)
+    assert "starting from a state changes their results" in capsys.readouterr().err
+    monkeypatch.delattr(delta_net, "_delta_rule")
+    check_sft(engine, batch, tokenizer)
+
+
 def test_a_state_that_passes_no_gradient_is_not_carried(monkeypatch, capsys, tokenizer):
-    update = mixers._ForkCache.update_recurrent_state
+    update = mixers.ForkCache.update_recurrent_state
     monkeypatch.setattr(
-        mixers._ForkCache, "update_recurrent_state", lambda c, x, *a: update(c, x.detach(), *a)
+        mixers.ForkCache, "update_recurrent_state", lambda c, x, *a: update(c, x.detach(), *a)
     )
     engine, batch = start("sft", remembering("qwen3_5_text"), COMPLETIONS)
     assert engine.policy.runner.plan.layout == "tree"
@@ -138,6 +160,26 @@ def test_bf16_on_a_bf16_base_is_near_float32(family):
         engine.accumulate(batch, step=1)
         gradients.append(flat_gradient(engine.policy.module))
     assert torch.cosine_similarity(*gradients, 0) > 0.98
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "nemotron_h"])
+def test_an_adapter_on_experts_loads_in_peft_and_merges(family, tmp_path, tokenizer):
+    for part in (remembering(family), tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    options = {"data": COMPLETIONS, "steps": 1, "learning_rate": 0.02, "precision": "fp32"}
+    run = oc.train(
+        "sft", model=tmp_path / "base", output=tmp_path / "run", lora_experts=True, **options
+    )
+    trained = [p for name, p in run.model.named_parameters() if re.search(r"\.experts.*_B", name)]
+    assert trained
+    assert all(weight.any() for weight in trained)
+    merge_run(str(run.output), str(tmp_path / "merged"))
+    ids = torch.tensor(TREE[-1].ids)[None]
+    for loaded in (
+        AutoPeftModelForCausalLM.from_pretrained(run.output),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
+    ):
+        assert_close(loaded(ids).logits, run.model(ids).logits)
 
 
 @pytest.mark.parametrize(

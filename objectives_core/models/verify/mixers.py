@@ -38,11 +38,12 @@ def _is_exact(runner: Runner, mixer: nn.Module) -> bool:
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     hidden, grad_output = noise.to(runner.device)
     results = []
-    for carries_state in (False, True):
+    fused = runner.layer_patches().forwards(None, ()).get(mixer, mixer.forward)
+    for carries_state, forward in ((False, mixer.forward), (True, fused)):
         paths = MixerPaths(_SEGMENTS, carries_state, runner.device)
         with torch.enable_grad(), reporting_float32():
             inputs = hidden.clone().requires_grad_()
-            output = paths.forward(mixer, mixer.forward, nullcontext, inputs)
+            output = paths.forward(mixer, forward, nullcontext, inputs)
             (grad,) = torch.autograd.grad(output[:, 70:], inputs, grad_output[:, 70:])
         results.append((output.detach(), grad, grad[:, _DISTANT]))
     return all((b - a).norm() <= 1e-3 * a.norm() + 1e-12 for a, b in zip(*results, strict=True))

@@ -173,7 +173,8 @@ def _add_carried_state(probe: _Probe, plan: ExecutionPlan) -> tuple[ExecutionPla
     if plan.layout is not Layout.TREE or not probe.runner.mixers:
         return plan, []
     carrying = replace(plan, carries_state=True)
-    if problem := carried_state_problem(probe.runner) or probe.mismatch(carrying):
+    runner = replace(probe.runner, plan=plan)
+    if problem := carried_state_problem(runner) or probe.mismatch(carrying):
         return plan, [f"its recurrent layers read a shared prefix for each branch, as {problem}"]
     return carrying, []
 
