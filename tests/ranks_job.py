@@ -19,11 +19,13 @@ from objectives_core.testing.tiny import tiny_reward
 from objectives_core.training.build import build_engine
 from objectives_core.training.engine import Engine
 from tiny import COMPLETIONS, PAIRS, PROMPTS, Echo, make_model, make_tokenizer, soon_stopping
+from tiny_vlm import make_processor, make_vlm_model, picture
 
 UNEVEN_LENGTHS = [{"prompt": "a", "completion": ""}, {"prompt": "b", "completion": "x" * 100}]
 LABELLED = [row | {"label": n % 3 == 0} for n, row in enumerate(COMPLETIONS)]
 TEXTS = [{"anchor": row["prompt"], "positive": row["chosen"]} for row in PAIRS]
 HINTED = [{"prompt": row["prompt"], "privileged_context": row["chosen"]} for row in PAIRS]
+PICTURED = [row | {"images": [picture(n)] * (n in (0, 4))} for n, row in enumerate(PAIRS)]
 RESUMABLE = {"optimizer": "adamw", "learning_rate": 1e-3, "reference_sync": 2}
 ONLINE = {"data": PROMPTS, "reward": tiny_reward}
 # Five rows in batches of four leave a last batch of one row for two ranks. At a token budget of 45,
@@ -73,6 +75,8 @@ JOBS = {
         "set": {"layer": 0, "temperature": 1},
         "lora": True,
     },
+    # The tower trains, though a rank may get only rows without an image.
+    "dpo-hinge images": {"data": PICTURED, "steps": 2, "shuffle": False, "layout": "plain"},
     # These read a bf16 checkpoint, which FSDP shards while it loads.
     "dpo-hinge stored": {"data": PAIRS, "eval_data": PAIRS},
     "dpo-hinge stored lora": {"data": PAIRS, "lora": True},
@@ -107,12 +111,10 @@ def train(job, output, **options):
         config = make_model(num_labels=1, pad_token_id=1).config
         scorer = AutoModelForSequenceClassification.from_config(config)
         defaults["reward"] = bf16_checkpoint(scorer, Path(f"{output} rewards", "scorer"))
-    return oc.train(
-        job.split()[0],
-        tokenizer=make_tokenizer(),
-        output=output,
-        **defaults | JOBS[job] | options,
-    )
+    defaults["tokenizer"] = make_tokenizer()
+    if "images" in job:
+        defaults |= {"model": make_vlm_model("llava"), "tokenizer": make_processor("llava")}
+    return oc.train(job.split()[0], output=output, **defaults | JOBS[job] | options)
 
 
 class CountShards(oc.Callback):

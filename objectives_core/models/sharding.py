@@ -1,7 +1,11 @@
-"""Hand a loaded model to FSDP2. Its matrices are sharded; norms, biases and score heads are not."""
+"""Hand a loaded model to FSDP2. Its matrices are sharded.
+
+Norms, biases, score heads and vision towers stay whole.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,9 +14,10 @@ from transformers import PreTrainedModel
 
 from objectives_core.distributed.fsdp import FSDP
 from objectives_core.errors import UsageError
-from objectives_core.hf_utils import decoder_layers, unwrap_peft
+from objectives_core.hf_utils import decoder_layers, non_text_parts, unwrap_peft
 from objectives_core.models import compact, heap
 from objectives_core.models.compact import CompactWeight, storage_dtype, stored
+from objectives_core.models.freezing import tower_parameters
 from objectives_core.models.storage import is_matrix, parameters_by_layer
 
 Slot = tuple[nn.Module, str]
@@ -32,8 +37,13 @@ def shard_models(modules: Sequence[Any], fsdp: FSDP, dtype: torch.dtype) -> None
         plans.append((module, backbone, head, shards))
     for module, backbone, head, shards in plans:
         _keep_the_rest_whole(module, shards)
-        _fully_shard(backbone, head, shards, fsdp, dtype)
-        fsdp.add(backbone, head)
+        # A multimodal model looks up the embeddings itself, before it calls its language model.
+        is_multimodal = bool(non_text_parts(base := unwrap_peft(module)))
+        root = base.base_model if is_multimodal else backbone
+        _fully_shard(root, decoder_layers(backbone), head, shards, fsdp, dtype)
+        if any(weight.requires_grad for weight in tower_parameters(base).values()):
+            _ignore_images_in_backward(root)
+        fsdp.add(root, head)
         for model in module.modules():
             if isinstance(model, PreTrainedModel):
                 compact.report_float32_in_forward(model)
@@ -87,7 +97,12 @@ def _keep_the_rest_whole(module: nn.Module, shards: dict[Slot, Any]) -> None:
 
 
 def _fully_shard(
-    backbone: Any, head: Any, shards: dict[Slot, Any], fsdp: FSDP, dtype: torch.dtype
+    backbone: Any,
+    layers: Sequence[Any],
+    head: Any,
+    shards: dict[Slot, Any],
+    fsdp: FSDP,
+    dtype: torch.dtype,
 ) -> None:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
@@ -102,13 +117,13 @@ def _fully_shard(
     # the embeddings that it may be tied to, and that unit stays gathered until backward.
     backbone._modules["_head"] = head
     whole = set(backbone.parameters()) - {getattr(*slot) for slot in shards}
-    for unit in (*decoder_layers(backbone), backbone):
+    for unit in (*layers, backbone):
         options = {"reshard_after_forward": unit is not backbone, "ignored_params": whole}
         fully_shard(unit, mesh=fsdp.mesh, mp_policy=policy, **options)  # type: ignore[call-overload]
         # Sum, do not average: each rank's loss is already divided by the whole batch's count.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        slots = list(_matrix_slots([unit]))
+        slots = [slot for slot in _matrix_slots([unit]) if slot in shards]
         unit.register_forward_pre_hook(partial(_mark_gathered, slots))
         if fsdp.mesh.device_type == "cpu":
             unit.register_forward_hook(_trim_heap)
@@ -116,6 +131,30 @@ def _fully_shard(
     _replace(shards)
     # fully_shard changed the class, by which transformers finds the router logits to record.
     _CAN_RECORD_REGISTRY[backbone] = backbone._can_record_outputs
+
+
+def _ignore_images_in_backward(root: Any) -> None:
+    """Have a rank with images, whose features need a gradient, run the collectives of one without.
+
+    FSDP times its collectives by hooks on those inputs and outputs of a unit that need gradients.
+    """
+
+    def hide(_: nn.Module, args: Any, inputs: dict[str, Any]) -> Any:
+        return args, {"hidden": SimpleNamespace(**inputs)}
+
+    def show(_: nn.Module, args: Any, inputs: dict[str, Any]) -> Any:
+        return args, vars(inputs["hidden"])
+
+    def drop_features(_: nn.Module, __: Any, output: Any) -> Any:
+        return type(output)(**{k: v for k, v in output.items() if not k.startswith("image_")})
+
+    def need_gradient(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+        return output.requires_grad_() if torch.is_grad_enabled() else output
+
+    root.register_forward_pre_hook(hide, with_kwargs=True, prepend=True)
+    root.register_forward_pre_hook(show, with_kwargs=True)
+    root.register_forward_hook(drop_features, prepend=True)
+    root.get_input_embeddings().register_forward_hook(need_gradient)
 
 
 def _replace(values: dict[Slot, Any]) -> None:
