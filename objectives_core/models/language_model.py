@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from objectives_core.contract.model import Model
 from objectives_core.contract.objective import POLICY
@@ -83,6 +84,7 @@ class ModelView(Model):
         self._activations = ActivationCache(self.runner)
         self._outputs: dict[tuple[float, bool], Outputs] = {}  # By temperature and grad mode.
         self._closed = self._has_run = False
+        self._guard: RemovableHandle | None = None
         may_see_otherwise = model.runner.vision is not None and model.watch.may_change
         self._image_version = model.watch.version() if may_see_otherwise else None
         is_watched = context.deferred is not None and model.watch.may_change
@@ -94,6 +96,8 @@ class ModelView(Model):
         """Free the activations. Between hook calls, a kept view works but caches nothing."""
         self.model.closed_views.add(self)
         self._outputs.clear()
+        if self._guard is not None:
+            self._guard.remove()
         self.runner = replace(self.runner, router_losses=None, image_cache=None)
         self._activations, self._closed = ActivationCache(self.runner), True
         self.context = replace(
@@ -110,6 +114,8 @@ class ModelView(Model):
         """The caller may switch an adapter or change weights, so this turns caching off."""
         if self.model.logprob_cache is not None:
             self.model.logprob_cache.disable(self.context)
+        if self.runner.vision and self.context.phase and self._guard is None:
+            self._guard = self.runner.vision.refuse_blind_calls()
         return self.model.watch.expose()
 
     @property

@@ -61,10 +61,16 @@ class RequestValidator:
         self.check_model(verb)
         if (vision := self._runner.vision) is not None:
             sequences = (sequence for field in fields for sequence in sequences_of(field))
-            if any((sequence.content == vision.token_id).any() for sequence in sequences):
+            blind = [s for s in sequences if (s.content == vision.token_id).any()]
+            if any(sequence.custom_mask for sequence in blind):
+                raise UsageError(
+                    "This objective brings its own attention masks, which cannot hold images. "
+                    "Train it on text."
+                )
+            if blind:
                 raise UsageError(
                     f"{verb} got image tokens without their image. Build new Tokens from the lists "
-                    "of `tolist`, or with `followed_by`; a tensor or a Pattern holds no image."
+                    "of `tolist`, or with `followed_by`; a tensor holds no image."
                 )
 
     def check(self, verb: str, fields: tuple[Tokens, ...], temperature: float = 1.0) -> None:

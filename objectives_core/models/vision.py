@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from objectives_core.contract.images import PlacedImage
 from objectives_core.contract.tokens import Ints, TokenSequence
 from objectives_core.data.images.processor import ImageProcessor
+from objectives_core.errors import UsageError
 from objectives_core.hf_utils import (
     adapter_parameters,
     checkpointable_layers,
@@ -31,6 +33,7 @@ from objectives_core.models.packing import PackedRow
 
 FeatureCache = dict[Hashable, Any]
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_IMAGE_INPUTS = ("pixel_values", "mm_encoder_outputs")
 _NOT_FEATURES = ("last_hidden_state", "hidden_states", "attentions")
 _GRIDS_KEPT = 2**14
 
@@ -100,6 +103,21 @@ class Vision:
         outputs = [cache[image.digest, dtype] for image in images]
         joined = {name: _join([output[name] for output in outputs]) for name in outputs[0]}
         return {"mm_encoder_outputs": {"image": type(outputs[0])(**joined)}}
+
+    def refuse_blind_calls(self) -> RemovableHandle:
+        """A plugin that runs the module on a field's ids would silently leave the images out."""
+
+        def check(_: Any, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+            ids = inputs.get("input_ids", args[0] if args else None)
+            has_images = any(inputs.get(name) is not None for name in _IMAGE_INPUTS)
+            if ids is not None and not has_images and (ids == self.token_id).any():
+                raise UsageError(
+                    "The objective ran `module` on image tokens without their image. Use the "
+                    "model's methods, such as `logprobs`, or train it on text."
+                )
+
+        handle: RemovableHandle = self._model.register_forward_pre_hook(check, with_kwargs=True)
+        return handle
 
     def token_types(self, ids: Ints) -> dict[str, Ints]:
         return dict.fromkeys(self._token_types, (ids == self.token_id).astype(np.int64))

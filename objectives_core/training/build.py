@@ -83,6 +83,10 @@ def build_engine(spec: Spec, sweep_cache: logprob_cache.MemoryLogprobCache | Non
         parts = RequestValidator(runner, role), rollouts
         watch = ModuleWatch(runner.module, held_by_caller=passed_in)
         models[role] = LanguageModel(role, runner, vocabularies[role], *parts, watch)
+    vision = models[POLICY].runner.vision
+    if spec.models[POLICY].needs.vision_tower == "train" and not (vision and vision.is_trained):
+        why = "the adapter or the objective leaves it out" if vision else "no row has an image"
+        console.warn(f"--vision-tower train has no effect, as {why}.")
     heap.trim()
     for role in lowered if settings.frozen_precision == "int8" else ():
         _quantize_int8(models[role], rollouts.native)

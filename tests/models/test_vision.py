@@ -188,6 +188,19 @@ def test_lists_of_ids_carry_their_images_and_tensors_are_refused(folders):
         oc.Tokens([rows[0][:end]], [flags[0][:end]])
 
 
+def test_a_plugin_cannot_run_the_module_on_images_that_it_leaves_out(folders, train):
+    class Direct(oc.Objective):
+        name, schema = "direct", oc.Pairs
+
+        def loss(self, batch, policy):
+            module, rows = policy.module, batch.chosen.tolist(context=True)
+            losses = [module(input_ids=torch.tensor([ids])).logits.mean() for ids in rows]
+            return oc.Loss.per_row(torch.stack(losses) - policy.logprobs(batch.chosen).sum(-1))
+
+    with pytest.raises(oc.UsageError, match="ran `module` on image tokens"):
+        train(Direct(), model=folders["qwen3_vl"], data=PAIRS, steps=1)
+
+
 @pytest.mark.parametrize("name", ["sft", "kto", "orpo", "gkd", "ppo"])
 def test_objectives_train_on_images_unchanged(name, folders, train):
     rows = [row | {"completion": row["chosen"], "label": n % 2} for n, row in enumerate(PAIRS)]

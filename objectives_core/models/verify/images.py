@@ -47,7 +47,9 @@ def choose_image_plan(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise UsageError(f"{name} does not run on images: {one_line(error)}.") from error
+        has_options = runner.vision and runner.vision.processor.options
+        how = " with this --processor-option" if has_options else ""
+        raise UsageError(f"{name} does not run on images{how}: {one_line(error)}.") from error
     plan, reasons = runner.plan, list[str]()
     padded = replace(plan, layout=Layout.PLAIN) if plan.layout in PACKED_LAYOUTS else plan
     tiers = [
