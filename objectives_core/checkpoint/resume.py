@@ -123,8 +123,8 @@ def _conflicts(then: RunRecord, now: RunRecord) -> Iterator[str]:
     if then.data != now.data:
         yield (
             f"The data gives other rows or tokens than before ({now.rows['kept']} rows, where "
-            f"the run had {then.rows['kept']}): --data, its shares, --column, the tokenizer or the "
-            "chat template has changed."
+            f"the run had {then.rows['kept']}): --data, its shares, --column, an image, the "
+            "tokenizer or the chat template has changed."
         )
     for role, parts in now.digests.items():
         # The files that a loaded model is named after may change: the run does not read them.

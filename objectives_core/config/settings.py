@@ -147,6 +147,9 @@ class ModelSettings(BaseModel):
     processor_option: Keywords = Field(
         {}, description="A setting of the model's image processor, such as max_pixels=200704."
     )
+    image_folder: Source = Field(
+        None, description="Where relative paths of images start. Default: the data file's folder."
+    )
     fetch_images: bool = Field(False, description="Download the images that are given as URLs.")
     eos_token: str | None = Field(
         None, min_length=1, description="The token that ends a text. Default: the tokenizer's."

@@ -139,6 +139,7 @@ def _has(row: Mapping[str, Any], field: DataField) -> bool:
 # Columns that shape how a conversation is rendered, whatever the schema.
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 IMAGE_COLUMNS = ("images", "image")
+REJECTED_IMAGES = "rejected_images"  # ms-swift's, for a rejected reply that saw other images.
 ID_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", "completion_mask")
 
 

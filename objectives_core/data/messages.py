@@ -255,7 +255,8 @@ class _Parts:
 
     def _read_part(self, part: dict[str, Any], into: list[str]) -> None:
         """Pop what is read from the part."""
-        given, kind = f"{part!r:.60}", str(part.pop("type", "text"))
+        untyped = "image" if part.keys() == {"image"} else "text"  # Qwen's parts have no type.
+        given, kind = f"{part!r:.60}", str(part.pop("type", untyped))
         if kind in ("tool_use", "tool_call"):
             call = part.pop("value", None) or {k: part.pop(k) for k in list(part)}
             self.calls.append(parse_json(call, f"the tool call in {self._where}"))

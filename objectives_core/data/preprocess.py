@@ -26,12 +26,12 @@ from objectives_core.contract.schema import (
 )
 from objectives_core.data import numbers, raw_rows, unpair
 from objectives_core.data.cache import NotShareableError
-from objectives_core.data.columns import IMAGE_COLUMNS, ColumnMap, Formats
+from objectives_core.data.columns import IMAGE_COLUMNS, REJECTED_IMAGES, ColumnMap, Formats
 from objectives_core.data.encoder import ChatSettings, Encoder
 from objectives_core.data.images import slots, stored
 from objectives_core.data.images.files import ImageSetupError
 from objectives_core.data.images.processor import ImageProcessor
-from objectives_core.data.images.reader import ImageReader
+from objectives_core.data.images.reader import ImageReader, UnreadableImageError, looks_like_images
 from objectives_core.data.images.sequences import image_tokens
 from objectives_core.data.images.store import MANIFEST, ImageStore, manifest_line
 from objectives_core.data.pretokenized import Ids, unpack
@@ -47,6 +47,7 @@ _ARROW_TYPES |= dict.fromkeys(ARRAY_KINDS, numbers.ARROW_TYPE)
 _WEIGHT_FIELD = DataField(WEIGHT, Kind.NUMBER, (), 1.0)
 _MAX_DROPPED_IN_A_ROW = 100_000  # Of a stream, which may never end.
 _MEDIA = ("image", "video", "audio")
+_FILE_NAMES = ("file_names", "file_name")  # In the metadata file of an ImageFolder of `datasets`.
 _IDS_BESIDE_CHAT = (
     "already tokenised, in the data or by the objective, so --chat on, --system-prompt and "
     "--chat-template-option do not change them"
@@ -65,6 +66,7 @@ class Options:
     processor: ImageProcessor | None = None  # Of a vision-language model.
     max_length_with_images: int | None = None  # If set, image tokens are added to `max_length`.
     fetch_images: bool = False
+    image_folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,14 @@ class Preprocessor:
         image_columns = [] if any(renames.get(name) == "" for name in switches) else switches
         self._images = None
         if options.processor:
+            is_image_folder = any(path.stem == "metadata" for path in rows.files)
             self._images = ImageReader(
-                options.processor, fetch=options.fetch_images, columns=image_columns
+                options.processor,
+                fetch=options.fetch_images,
+                columns=[*image_columns, *_FILE_NAMES * (is_image_folder and bool(image_columns))],
+                folder=options.image_folder,
             )
+        self._like_images: set[str] = set()
         for name in {*image_columns} & renames.keys() - {*options.other_fields}:
             if self._images is None:
                 raise UsageError(f"--column {name} has no effect: the model reads only text.")
@@ -242,6 +249,7 @@ class Preprocessor:
                     # A first row that fails more likely means a wrong format or option.
                     hint = " To leave such rows out, pass --skip-bad-rows." * had_good_row
                     raise UsageError(f"{rows.name}, row {number}{at}: {reason}.{hint}") from error
+                reason = error.summary if isinstance(error, UnreadableImageError) else reason
                 yield _Outcome(None, skipped_for=reason)
 
     def _tokenize(self, raw: Any) -> list[_Outcome]:
@@ -263,8 +271,7 @@ class Preprocessor:
             chat = encoder.settings
             if id_columns and (chat.wrap_text or chat.template_options):
                 warnings.append(_IDS_BESIDE_CHAT)
-            if self._images and (column := self._images.column_of(row)):
-                columns.used.add(column)
+            self._note_image_columns(row)
             self._check_media(row, values)
             weight = _parse_weight(values[WEIGHT]) if self._weighted else 1
             records = make_records(self._fields, values, row, encoder, self._limit, warnings.append)
@@ -277,6 +284,17 @@ class Preprocessor:
             if not records:
                 outcomes.append(_Outcome(None, weight, warnings))
         return outcomes
+
+    def _note_image_columns(self, row: Mapping[str, Any]) -> None:
+        if self._images is None or not self._images.columns:
+            return
+        used, column = self._columns.used, self._images.column_of(row)
+        used |= {column} if column else set()
+        if any(field.name == "rejected" for field in self._fields):
+            used.add(REJECTED_IMAGES)
+        # Beside an image, a column such as `id` may just repeat the name of its file.
+        others = (x for x in row.keys() - used if column is None or "image" in x.lower())
+        self._like_images.update(name for name in others if looks_like_images(row[name]))
 
     def _with_prompt(self, row: dict[str, Any]) -> dict[str, Any]:
         """Give a row with no prompt an empty user turn, for an environment's `reset` to fill."""
@@ -310,11 +328,12 @@ class Preprocessor:
         else:
             images = self._images.listed_in(row, warnings.append)
         # The dataset opens the images for rewards. What they were made from is not kept.
-        sources = [self._renames.get(name) for name in self._images.columns]
+        columns = [name for name in self._images.columns if name not in _FILE_NAMES]
+        sources = [REJECTED_IMAGES, *map(self._renames.get, columns)]
         kept = {
             name: stored.without_sources(value)
             for name, value in kept.items()
-            if name not in self._images.columns and (name not in sources or isinstance(value, str))
+            if name not in columns and (name not in sources or isinstance(value, str))
         }
         self._raw_columns["images"] = None
         encoded = raw_rows.encode(stored.without_sources(prompt), kept, warnings.append)
@@ -359,6 +378,11 @@ class Preprocessor:
         notes = columns.notes()
         if names := sorted(self._formats.columns_read):
             notes.insert(0, f"prompt or reply is made from {', '.join(names)}.")
+        notes += [
+            f"'{name:.40}' seems to hold images, which the model is not shown. To show them, "
+            f"pass --column images={name:.40}."
+            for name in sorted(self._like_images.intersection(columns.unused()))
+        ]
         if self._formats.wrote_plain_text:
             notes.append(
                 "the tokenizer has no chat template, so a blank line stands between "

@@ -14,6 +14,7 @@ from objectives_core.contract.schema import ARRAY_KINDS, DataField, Kind
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.data import numbers
 from objectives_core.data.encoder import Encoder
+from objectives_core.data.images import slots
 from objectives_core.data.images.sequences import image_tokens
 from objectives_core.data.messages import text_or_conversation
 from objectives_core.data.pretokenized import Ids
@@ -75,7 +76,9 @@ def make_records(
 
     if prompt_field is None and all(field.kind is Kind.TRANSCRIPT for field, _ in replies):
         # Each stands alone, so a start that they happen to share is no prompt.
-        alone = [_encode(encoder, "", None, [reply], row, warn) for reply in replies]
+        rows = slots.share_out([(f.name, item) for f, item in replies], row, encoder.images)
+        pairs = zip(replies, rows, strict=True)
+        alone = [_encode(encoder, "", None, [reply], own, warn) for reply, own in pairs]
         prompt_tokens, sequences, raw = alone[0][0], [x[1][0] for x in alone], alone[0][2]
     else:
         prompt_tokens, sequences, raw = _encode(encoder, prompt_field, prompt, replies, row, warn)

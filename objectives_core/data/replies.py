@@ -55,15 +55,14 @@ def encode_row(
             warn(RowWarning.CHAT_COLUMNS_UNUSED)
         if encoder.settings.wrap_text:
             warn(_NO_USER_TURN)
-        elif prompt and encoder.checks.is_untemplated(prompt):
+        elif prompt and encoder.checks.is_untemplated(prompt.replace(slots.MARKER, "")):
             warn(_UNTEMPLATED)
         if prompt and texts and all(text.startswith(prompt) for text in texts):
             warn(RowWarning.REPEATS_PROMPT)
         if score_all:
             prompt, texts = "", [f"{prompt or ''}{texts[0]}"]
-        placed = (
-            slots.in_text(prompt or "", x, row, encoder.images, warn) for x in texts or (None,)
-        )
+        pairs = zip(texts or (None,), _rows_by_reply(encoder, replies, row), strict=True)
+        placed = (slots.in_text(prompt or "", *pair, encoder.images, warn) for pair in pairs)
         encoded = [encoder.text(*arguments) for arguments in placed]
     sequences = [unscore_images(item.sequence, encoder.processor) for item in encoded]
     if not replies:
@@ -106,6 +105,13 @@ def raw_prompt(
     is_continued = any(PREFILL in m for m in whole[end : end + 1])
     prefill = prompt[-1:] if isinstance(prompt, list) and is_continued else []
     return _system_turn(row.get("system"), whole, chat, lambda _: None) + whole[:end] + prefill
+
+
+def _rows_by_reply(
+    encoder: Encoder, replies: list[Reply], row: Mapping[str, Any]
+) -> list[Mapping[str, Any]]:
+    images = encoder.images
+    return [images.row_for(reply.field, row) if images else row for reply in replies] or [row]
 
 
 def _is_chat(prompt: Prompt, replies: list[Reply], chat: ChatSettings) -> bool:
@@ -231,8 +237,8 @@ def _encode_chat(
     options = chat_options(row, chat)
     conversations, first_reply = _conversations(prompt, replies, warn)
     encoded = []
-    for messages in conversations:
-        messages = slots.in_conversation(messages, row, encoder.images, warn)
+    for messages, own in zip(conversations, _rows_by_reply(encoder, replies, row), strict=True):
+        messages = slots.in_conversation(messages, own, encoder.images, warn)
         system = _system_turn(row.get("system"), messages, chat, warn)
         first = first_reply + len(system)
         encoded.append(encoder.chat(system + messages, first, options, warn, score_all=score_all))

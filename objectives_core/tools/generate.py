@@ -12,6 +12,7 @@ from objectives_core.contract.randomness import seed_streams, seed_torch
 from objectives_core.contract.schema import Prompt, Schema
 from objectives_core.contract.tokens import TokenSequence, tokens_from_rows
 from objectives_core.data.encoder import ChatSettings, Encoder
+from objectives_core.data.images import slots
 from objectives_core.data.images.reader import ImageReader
 from objectives_core.data.images.sequences import image_tokens
 from objectives_core.data.messages import text_or_conversation
@@ -52,7 +53,9 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
     spec = RunSpec.policy_only(objective, eval_settings, Process(console, device))
-    images = ImageReader(spec.processor, fetch=settings.fetch_images) if spec.processor else None
+    images = spec.processor and ImageReader(
+        spec.processor, fetch=settings.fetch_images, folder=settings.image_folder
+    )
     sequence = _encode_prompt(settings, spec, record, images)
 
     with explained(spec, settings), during(Phase.LOADING):
@@ -130,17 +133,22 @@ def _encode_prompt(
             spec.process.console.warn(
                 "Using the chat template. If this run trained on plain text, pass --chat off."
             )
+    remarks: list[Any] = []
+    try:
+        shown = [images.read(source, remarks.append) for source in settings.image] if images else []
+    except ValueError as error:
+        raise UsageError(f"--image: {error}.") from error
     try:
         content = prompt if isinstance(prompt, str) else text_or_conversation(prompt, "prompt")
         if use_template and isinstance(content, str):
             content = [{"role": "user", "content": content}]
         encoder = Encoder(spec.tokenizer, chat=chat, images=images)
-        remarks: list[Any] = []
-        row = {"images": settings.image or None}
+        row = {"images": shown or None}
         sequence = encode_row(encoder, content, [], row, remarks.append)[0]
         sequence = sequence if len(sequence.ids) else TokenSequence.of([encoder.start_token()], [0])
     except ValueError as error:
-        raise UsageError(f"--prompt: {str(error).rstrip('.')}.") from error
+        problem = str(error).replace(slots.IN_COLUMN, "from --image")
+        raise UsageError(f"--prompt: {problem.rstrip('.')}.") from error
     for remark in dict.fromkeys(remarks) if isinstance(content, list) else ():
         spec.process.console.warn(f"--prompt is a conversation {getattr(remark, 'value', remark)}.")
     if sequence.images:

@@ -242,6 +242,7 @@ class RunSpec(Generic[S]):
             processor=self.processor,
             max_length_with_images=self.length_with(sys.maxsize),
             fetch_images=settings.fetch_images,
+            image_folder=settings.image_folder,
         )
         if rows_needed and not window:
             window = stream_window(rows_needed, getattr(settings, "batch_size", 1))

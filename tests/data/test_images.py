@@ -128,12 +128,15 @@ def test_every_format_gives_the_same_sequence(vlm, tmp_path):
         {"type": "image", "base64": encoded},
         {"type": "image_url", "image_url": {"url": url}},
         {"type": "image", "source": {"type": "base64", "data": encoded}},
+        {"image": "pictures/red.png"},
     ]
     rows = [
         {"messages": typed, "images": ["pictures/red.png"]},
         {"messages": chat(IMAGE | {"index": 0, "text": None}, text("Q")), "images": [url]},
         {"messages": [user("Q"), assistant("A")], "image": str(path)},
         {"conversations": sharegpt, "images": '["pictures/red.png"]'},
+        {"conversations": sharegpt, "images": "['pictures/red.png']"},
+        {"messages": [user("Q") | {"images": [encoded]}, assistant("A")]},
         *({"messages": chat(part, text("Q"))} for part in parts),
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -158,6 +161,44 @@ def test_paths_are_relative_to_each_rows_own_file(vlm, tmp_path):
         (folder / "rows.json").write_text(json.dumps({"text": "A", "image": "0.png"}))
     found = sequences_of(read(vlm(), str(tmp_path)).completion)
     assert [looks(sequence)[2] for sequence in found] == [[RED.tobytes()], [BLUE.tobytes()]]
+
+
+def test_an_image_folder_is_read_and_other_columns_of_images_are_reported(vlm, tmp_path, capsys):
+    (folder := tmp_path / "train").mkdir()
+    RED.save(folder / "0.png")
+    (folder / "metadata.jsonl").write_text(json.dumps(row := {"text": "A", "file_name": "0.png"}))
+    assert looks(only(vlm(), str(tmp_path)))[2] == [RED.tobytes()]
+    assert not only(vlm(), [row]).images
+    assert "pass --column images=file_name" in capsys.readouterr().err
+    named = only(vlm(), [row], column={"images": "file_name"}, image_folder=folder)
+    assert looks(named)[2] == [RED.tobytes()]
+
+
+@pytest.mark.parametrize("prompt", ["Q", [user("Q")]])
+def test_a_rejected_reply_may_have_its_own_images(vlm, prompt):
+    row = {"prompt": prompt, "chosen": "A", "rejected": "A", "image": RED}
+    batch = read(vlm(), [row | {"rejected_images": [BLUE]}], "dpo-sigmoid")
+    assert batch.chosen.tolist() == batch.rejected.tolist()
+    for field, image in ((batch.chosen, RED), (batch.rejected, BLUE)):
+        assert looks(*sequences_of(field))[2] == [image.tobytes()]
+
+
+def test_separate_texts_get_the_images_that_they_mark(vlm):
+    def shown(query, positive, *images):
+        batch = read(vlm(), [{"query": query, "positive": positive, "images": images}], "infonce")
+        return [looks(*sequences_of(field))[2] for field in (batch.anchor, batch.positive)]
+
+    red, blue = [RED.tobytes()], [BLUE.tobytes()]
+    assert shown("a", "<image>b", RED) == [[], red]
+    assert shown("<image>a", "<image>b", RED) == [red, red]
+    assert shown(chat(IMAGE), "<image>b", RED, BLUE) == [red, blue]
+    with pytest.raises(oc.UsageError, match="could belong to 'anchor' or 'positive'"):
+        shown("a", "b", RED)
+
+
+def test_rows_with_missing_images_are_skipped_for_one_reason(vlm, capsys):
+    read(vlm(), [{"text": "A", "image": x} for x in (RED, "a.png", "b.png")], skip_bad_rows=True)
+    assert "2 of 3 rows dropped: an image cannot be read" in capsys.readouterr().err
 
 
 def test_plain_text_and_a_text_only_template_get_the_models_own_tokens(vlm):
@@ -232,7 +273,8 @@ def test_images_read_as_they_look():
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
-        ({"image": "missing.png"}, "missing.png cannot be read: No such file"),
+        ({"image": "missing.png"}, "missing.png cannot be read: No such file.*--image-folder"),
+        ({"images": [RED, None]}, "in entry 2 of 'images', an image must be"),
         ({"image": b"no image"}, "is not an image"),
         ({"image": png(RED)[:200]}, "is damaged"),
         ({"image": 7}, "must be a path"),
@@ -308,7 +350,7 @@ def test_a_url_is_fetched_only_if_asked(vlm, model_folder, tmp_path):
         assert table.features["image"].decode
         assert looks(only(vlm(), table, fetch_images=True))[2] == [RED.tobytes()]
         with pytest.raises(oc.UsageError, match=r"row 1: .*did not download.*404"):
-            read(vlm(), [{"text": "A", "image": url + "x"}], fetch_images=True)
+            read(vlm(), [{"text": "A", "image": url + " é"}], fetch_images=True)
         server.shutdown()
 
 
@@ -420,7 +462,7 @@ def test_the_processors_template_is_used_and_text_needs_no_processor(vlm, tmp_pa
 def test_generate_refuses_an_image_that_cannot_be_shown(vlm, model_folder):
     with pytest.raises(oc.UsageError, match="reads only text"):
         oc.generate(model=model_folder, prompt="Q", image=RED)
-    with pytest.raises(oc.UsageError, match=r"missing\.png cannot be read"):
+    with pytest.raises(oc.UsageError, match=r"--image: .*missing\.png cannot be read"):
         oc.generate(model=vlm(), prompt="Q", image=[RED, "missing.png"])
 
 

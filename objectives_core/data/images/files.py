@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import stat
 import warnings
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from objectives_core.errors import TrainingError, UsageError, one_line
 MAX_PIXELS, MAX_BYTES = 80_000_000, 500_000_000
 MAX_ASPECT = 200  # Processors scale the shorter side up, so a thin strip would fill the memory.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)", re.IGNORECASE)
 
 
 class ImageSetupError(UsageError):

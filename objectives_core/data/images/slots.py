@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from objectives_core.contract.images import PlacedImage
@@ -17,6 +18,7 @@ from objectives_core.data.messages import (
 from objectives_core.data.report import Warn
 
 MARKER = "<image>"
+IN_COLUMN = "in the column 'images' or 'image'"
 NO_VISION = "the model reads only text. Use a vision-language model"
 _LONE_MARKER = f"with {MARKER} in the text but no image, so that it is read as text"
 
@@ -25,6 +27,7 @@ def in_conversation(
     conversation: Conversation, row: Mapping[str, Any], reader: ImageReader | None, warn: Warn
 ) -> Conversation:
     """Return the messages with an `ImageFile` for each image, in a part or in the row's column."""
+    conversation = list(map(_from_ollama, conversation)) if reader else conversation
     sources = [source for message in conversation for source in message.get(IMAGES, ())]
     if reader is None:
         if sources:
@@ -68,6 +71,25 @@ def in_text(
     return prompt, reply and text, listed
 
 
+def share_out(
+    texts: Sequence[tuple[str, Any]], row: Mapping[str, Any], reader: ImageReader | None
+) -> list[Mapping[str, Any]]:
+    """Return the row as each of several separate texts sees it: with the images that it marks."""
+    sources = reader.sources_in(row) if reader and len(texts) > 1 else None
+    if reader is None or not sources:
+        return [row] * len(texts)
+    counts = [_count_places(text_or_conversation(text, name), reader) for name, text in texts]
+    if not any(counts):
+        names = " or ".join(f"'{name}'" for name, _ in texts)
+        raise ValueError(f"its images could belong to {names}; write {MARKER} where each stands")
+    if set(counts) <= {0, len(sources)}:
+        shares = [sources[:count] for count in counts]
+    else:
+        _check_count(sum(counts), len(sources))
+        shares = [sources[end - n : end] for n, end in zip(counts, accumulate(counts), strict=True)]
+    return [{**row, reader.columns[0]: share} for share in shares]
+
+
 def in_raw_prompt(
     prompt: Conversation, columns: Mapping[str, Any], placed: Sequence[PlacedImage]
 ) -> Conversation:
@@ -84,6 +106,22 @@ def in_raw_prompt(
 
 def images_of(conversation: Conversation) -> list[ImageFile]:
     return [image for message in conversation for image in message.get(IMAGES, ())]
+
+
+def _count_places(text: str | Conversation, reader: ImageReader) -> int:
+    """Count the markers or parts that the row's column must fill."""
+    messages: Conversation = [{"content": text}] if isinstance(text, str) else text
+    if sources := [source for message in messages for source in message.get(IMAGES, ())]:
+        return sum(source is None or type(source) is int for source in sources)
+    return sum(len(_markers(reader).findall(message["content"])) for message in messages)
+
+
+def _from_ollama(message: Message) -> Message:
+    """Ollama lists a message's images beside its content."""
+    if IMAGES in message or not isinstance(sources := message.get("images"), list) or not sources:
+        return message
+    rest = {key: value for key, value in message.items() if key != "images"}
+    return rest | {"content": IMAGE_MARK * len(sources) + rest["content"], IMAGES: tuple(sources)}
 
 
 def _markers(reader: ImageReader) -> re.Pattern[str]:
@@ -115,6 +153,8 @@ def _fill(
     """A part has its own image, or an index into the column, or None for the column's next."""
     from_column = [s for s in sources if s is None or type(s) is int]
     indices = [n if index is None else index for n, index in enumerate(from_column)]
+    if indices and not reader.columns:
+        raise ValueError("it has image parts, but --column images= leaves no image to fill them")
     if indices and set(indices) != set(range(len(listed))):
         _check_count(len(indices), len(listed))
         raise ValueError(f"its image parts must have each 'index' from 0 to {len(listed) - 1}")
@@ -131,7 +171,7 @@ def _fill(
 def _check_count(places: int, images: int) -> None:
     if places != images:
         raise ValueError(
-            f"it has {images} image{'s' * (images != 1)} in the column 'images' or 'image', but "
+            f"it has {images} image{'s' * (images != 1)} {IN_COLUMN}, but "
             f"{places} image part{'s' * (places != 1)} or {MARKER} marker{'s' * (places != 1)} "
             "to fill. Give it one for each"
         )

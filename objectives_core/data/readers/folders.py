@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 
+from objectives_core.data.images.files import SUFFIX as IMAGE_SUFFIX
 from objectives_core.data.readers.files import SUFFIXES, from_files, suffix_of
 from objectives_core.data.readers.rows import Rows, choose_split, name_files
 from objectives_core.errors import UsageError, as_usage_error
@@ -22,7 +23,6 @@ _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|citation|requirements)(\.\w+)?|(config|dataset_infos?)\.json",
     re.IGNORECASE,
 )
-_IMAGE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 _CARD_WITH_CONFIGS = re.compile(rb"\s*---\s*\n((?!---).*\n)*?configs:")
 Splits = dict[str, list[Path]]
 
@@ -47,7 +47,7 @@ def from_folder(
         warnings.append(
             f"{name}: read as '{split}' too, for naming no split: {name_files(unnamed)}."
         )
-    others = (path for path in files if not _IMAGE.fullmatch(path.suffix))  # Rows name those.
+    others = (path for path in files if not IMAGE_SUFFIX.fullmatch(path.suffix))  # Rows name those.
     if left_out := [path for path in others if os.path.abspath(path) not in used]:
         warnings.append(f"{name}: files not read: {name_files(left_out)}.")
     chosen["warnings"] += tuple(warnings)

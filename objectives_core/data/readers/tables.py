@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 import pyarrow.parquet
 
-from objectives_core.data.columns import IMAGE_COLUMNS, normalize_name
+from objectives_core.data.columns import IMAGE_COLUMNS, REJECTED_IMAGES, normalize_name
 from objectives_core.data.messages import CONTENT_KEYS
 from objectives_core.data.readers.rows import UNDECODED, Items, Rows, choose_split, files_identity
 from objectives_core.errors import UsageError, as_usage_error
@@ -91,7 +91,8 @@ def rows_by_datasets(
 
 def image_columns(names: Collection[str], renamed: Collection[str]) -> set[str]:
     """Return the columns that may hold a row's images, if those are to stay undecoded."""
-    return {*map(normalize_name, (*IMAGE_COLUMNS, *renamed))} if UNDECODED in names else set()
+    columns = (*IMAGE_COLUMNS, REJECTED_IMAGES, *renamed)
+    return set(map(normalize_name, columns)) if UNDECODED in names else set()
 
 
 def _undecoded(dataset: Any, images: Collection[str]) -> Any:
