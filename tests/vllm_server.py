@@ -37,7 +37,7 @@ class StandInVLLM(ThreadingHTTPServer):
     max_lora_rank = 16  # None is no --enable-lora.
     logprobs_mode = "processed_logprobs"
     max_model_len = 256
-    device_type = "cuda"
+    device = "cuda"
     api_key = None
     delay = 0.0  # The least that a completion takes, in seconds.
     is_down = False
@@ -88,8 +88,8 @@ class StandInVLLM(ThreadingHTTPServer):
 
     def on_server_info(self):
         lora = self.max_lora_rank and {"max_lora_rank": self.max_lora_rank}
-        model = {"logprobs_mode": self.logprobs_mode, "hf_config": str(self.base.config)}
-        device = {"device_type": self.device_type}
+        model = {"logprobs_mode": self.logprobs_mode}
+        device = {"device": self.device}
         config = {"model_config": model, "lora_config": lora, "device_config": device}
         variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": self.runtime_lora}
         return {"vllm_config": config, "vllm_env": variables}

@@ -6,6 +6,7 @@ from objectives_core import Sample, SampleRequest, TrainingError, UsageError
 from objectives_vllm.client import ServerError
 
 _MIN_TEMPERATURE = 0.01  # vLLM would raise a lower one to this.
+_MAX_STOPS = 4  # Unless the server sets VLLM_MAX_STOP_STRINGS.
 
 
 def check(request: SampleRequest, max_length: int) -> None:
@@ -46,6 +47,14 @@ def body(request: SampleRequest, model: str, cache_salt: str) -> dict[str, Any]:
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
+
+
+def explained(error: ServerError, request: SampleRequest) -> ServerError:
+    """Add the fix for too many stop strings, which vLLM's refusal does not name."""
+    if error.status != 400 or (stops := len(request.stop)) <= _MAX_STOPS:
+        return error
+    fix = f"For {stops} stop strings, start the server with VLLM_MAX_STOP_STRINGS={stops}."
+    return ServerError(f"{error} {fix}", error.status)
 
 
 def sample(request: SampleRequest, answer: dict[str, Any]) -> Sample:

@@ -65,9 +65,10 @@ class VLLMSampler(Sampler):
                 if not error.is_transient:
                     raise UsageError(str(error)) from None
                 if time.monotonic() >= deadline:
+                    waited = f" Waited {self._options.wait:g} s." if self._options.wait else ""
                     raise UsageError(
-                        f"{error} To wait for a server that is starting, pass --sampler-option "
-                        f"wait=SECONDS. {self.advice()}"
+                        f"{error}{waited} For a server that is still starting, raise "
+                        f"--sampler-option wait=SECONDS. {self.advice()}"
                     ) from None
             time.sleep(max(self._options.backoff, 0.01))
 
@@ -169,7 +170,7 @@ class VLLMSampler(Sampler):
                 answer = self._client.ask("/v1/completions", body)
                 done[number] = completions.sample(requests[number], answer)
             except ServerError as error:
-                errors.append(error)
+                errors.append(completions.explained(error, requests[number]))
 
         missing = [number for number in range(len(requests)) if number not in done]
         # Unlike an executor's threads, these do not hold up an exit after Ctrl-C.

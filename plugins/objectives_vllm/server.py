@@ -1,9 +1,7 @@
 """What a run needs of the server: the checks, and the command that passes them."""
 
-import re
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
 from objectives_core import SamplerSetup, UsageError
 from objectives_vllm.client import Client
@@ -38,7 +36,7 @@ def serve_command(client: Client, setup: SamplerSetup) -> str:
 
 def check_rank(setup: SamplerSetup) -> None:
     if (setup.lora_rank or 0) > _LORA_RANKS[-1]:
-        raise UsageError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}. Lower --lora-rank.")
+        raise UsageError(f"vLLM serves adapters up to rank {_LORA_RANKS[-1]}. Lower --lora-r.")
 
 
 def base_model(client: Client) -> ServedModel:
@@ -60,7 +58,9 @@ def problems(client: Client, setup: SamplerSetup) -> list[str]:
     if setup.lora_rank is None:
         if weights is None:
             found.append("it is too old to label weights" if info else "it is not in dev mode")
-        if info and _keeps_old_lm_head(info["vllm_config"]):
+        # The CPU backend packs a copy of the head, and a reload skips a head that is tied.
+        is_cpu = info and info["vllm_config"]["device_config"]["device"] == "cpu"
+        if is_cpu and _has_tied_head(setup):
             found.append(
                 "on a CPU it does not reload an LM head that is tied to the embeddings, so serve "
                 "on a GPU or train with --lora"
@@ -78,7 +78,9 @@ def problems(client: Client, setup: SamplerSetup) -> list[str]:
     return found
 
 
-def _keeps_old_lm_head(config: dict[str, Any]) -> bool:
-    """vLLM's CPU backend packs a copy of the head, and a reload skips a head that is tied."""
-    is_tied = re.search(r"tie_word_embeddings\W+[Tt]rue", str(config["model_config"]["hf_config"]))
-    return bool(is_tied and config["device_config"]["device_type"] == "cpu")
+def _has_tied_head(setup: SamplerSetup) -> bool:
+    """The server does not show its model's config. Older configs omit the key if it is true."""
+    from transformers import PreTrainedConfig
+
+    config, _ = PreTrainedConfig.get_config_dict(setup.model, revision=setup.revision)
+    return bool(config.get("tie_word_embeddings", True))

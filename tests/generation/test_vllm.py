@@ -229,7 +229,7 @@ def test_a_key_reaches_the_server_and_nothing_else(grpo, server, monkeypatch, tm
     [
         ({"dev_mode": False}, None, "not in dev mode"),
         ({"logprobs_mode": "raw_logprobs"}, None, "mode is raw_logprobs"),
-        ({"device_type": "cpu"}, None, "tied to the embeddings"),
+        ({"device": "cpu"}, None, "tied to the embeddings"),
         ({"max_lora_rank": None}, 8, "no --enable-lora"),
         ({"runtime_lora": False}, 8, "does not load adapters"),
         ({"weight_version": "objectives-step-9-ab"}, 8, "replaced its base weights"),
@@ -298,6 +298,8 @@ def test_a_completion_ends_only_as_its_request_says(connect, server, tokenizer, 
         assert [sample.ids for sample in samples] == [free.ids, free.ids[: place + 1], free.ids]
         assert [sample.finish_reason for sample in samples] == ["length", "stop", "stop"]
         assert_drawn_from(tuned[1], requests, samples)
+        with pytest.raises(oc.TrainingError, match="VLLM_MAX_STOP_STRINGS=5"):
+            sampler.generate([replace(REQUEST, stop=tuple("abcde"))])
         server.generation_config = {"max_new_tokens": 2}
         with pytest.raises(oc.TrainingError, match=r"2 of 6 .* --generation-config vllm"):
             sampler.generate([REQUEST])
