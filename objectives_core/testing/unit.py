@@ -96,7 +96,9 @@ def run_loss(
     stand_ins = {role: HandMade.of(role, values, batch) for role, values in by_hand.items()}
     engine = with_hand_made(engine, stand_ins)
     budget = settings.token_budget or (10**9 if POLICY in by_hand else engine.token_budget)
-    progress = TrainState(budget, step - 1, steps, {} if state is None else state)
+    progress = TrainState(
+        budget, step - 1, total_steps=steps, objective_state={} if state is None else state
+    )
     rewards, passes = engine.reward_runner(dataset), steps_per_batch(objective)
     context = engine.step_context(progress, dataset, None, rewards, passes)
     if is_prepared:
