@@ -119,8 +119,8 @@ class _Playing:
             else:
                 self._prompt.append({"role": "user", "content": text})
             try:
-                parts = self._player.encoder, self._prompt, [], self._row.columns
-                self._start = encode_row(*parts, lambda _: None)[0]
+                encoder, columns = self._player.encoder, self._row.columns
+                self._start = encode_row(encoder, self._prompt, [], columns, lambda _: None)[0]
             except ValueError as error:
                 raise self._error(str(error)) from error
         self._ids = self._start.ids.tolist()

@@ -1,7 +1,7 @@
 """One episode's other side: its environment instance and tool calls, each with a time limit."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -119,6 +119,8 @@ class Session:
         function = self._spec.functions.get(name) or getattr(self.environment, name)
         try:
             result = worker.call(lambda: function(**call["arguments"]), self._limits.seconds)
+            if isinstance(result, Iterator | AsyncIterator):  # As text, it would be its address.
+                raise TypeError("a tool must return its result, and not an iterator")
             return (result if isinstance(result, str) else to_json(result)), False
         except (Exception, SystemExit) as error:
             kind = "Timeout" if isinstance(error, NoAnswerError) else type(error).__name__

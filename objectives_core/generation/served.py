@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -67,7 +67,10 @@ class ServedPolicy:
 
     def generate(self, requests: Sequence[SampleRequest]) -> Sequence[Sample]:
         with naming_sampler():
-            samples = list(self._sampler.generate(requests))
+            answer = self._sampler.generate(requests)
+            samples = list(answer) if isinstance(answer, Iterable) else [None]
+            if not all(isinstance(sample, Sample) for sample in samples):
+                raise TypeError("`generate` must return a list of `Sample`, and cannot be async")
             if len(samples) != len(requests):
                 raise ValueError(f"it gave {len(samples)} samples for {len(requests)} requests")
             return list(map(self._checked, requests, samples))
@@ -109,7 +112,10 @@ class ServedPolicy:
         ids = [int(token) for token in sample.ids]
         logprobs = None if sample.logprobs is None else [float(x) for x in sample.logprobs]
         if not 0 < len(ids) <= request.max_new_tokens:
-            raise ValueError(f"it gave {len(ids)} tokens, for 1 to {request.max_new_tokens}")
+            raise ValueError(
+                f"it gave {len(ids)} tokens, where a sample needs from 1 to the request's "
+                f"max_new_tokens, {request.max_new_tokens}"
+            )
         if not 0 <= min(ids) <= max(ids) < self._vocab_size:
             raise ValueError(
                 f"it gave an id outside the policy's {self._vocab_size} tokens, so it has another "
@@ -117,6 +123,8 @@ class ServedPolicy:
             )
         if logprobs is not None and (len(logprobs) != len(ids) or not math.isfinite(sum(logprobs))):
             raise ValueError("it must give one finite log-prob for each id")
+        if logprobs is not None and max(logprobs) > 1e-3:  # Rounding may pass 0.
+            raise ValueError(f"it gave {max(logprobs):.3g} as a log-prob, which is at most 0")
         if sample.finish_reason not in ("stop", "length"):
             raise ValueError(f"its finish reason is {sample.finish_reason!r:.40}")
         if logprobs is not None and (request.top_p < 1 or request.top_k or request.min_p):

@@ -56,7 +56,7 @@ def episode_player(spec: Spec) -> EpisodePlayer | None:
             template = json.loads(Path(template).expanduser().read_bytes())
     chat = EpisodeChat(spec.tokenizer, list(spec.episodes.schemas), template)
     sizes = settings.max_turns, settings.max_turn_tokens, settings.max_observation_chars
-    images = spec.processor and ImageReader(spec.processor, columns=())
+    images = ImageReader(spec.processor, columns=()) if spec.processor else None
     encoder = Encoder(spec.tokenizer, chat=spec.chat, images=images)
     limits = Limits(*sizes, settings.tool_timeout)
     return EpisodePlayer(spec.episodes, limits, chat, encoder, warn_once)
@@ -108,6 +108,8 @@ def _start(spec: Spec, started: list[Sampler]) -> None:
     settings, policy = spec.settings, spec.models[POLICY]
     sampler, arguments = settings.sampler, []
     if isinstance(sampler, str):
+        if sampler.startswith(("http://", "https://")):
+            raise UsageError("--sampler needs the kind of server first, as in vllm:URL.")
         entry, text = registry.find_with_text(sampler, "sampler")
         sampler, arguments = entry.value, [] if text is None else [text]
     with naming_sampler(UsageError):

@@ -1,10 +1,11 @@
 """The sampling options that every objective with rollouts has."""
 
 import ast
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
+from objectives_core import Schema
 from objectives_online.options import Options, option, options
 
 _PREPARE = ("prepare",)
@@ -25,6 +26,9 @@ def _stop_strings(value: object) -> object:
 
 class SamplingOptions(Options):
     """The options of `Model.sample`. At None, the run's flag applies."""
+
+    if TYPE_CHECKING:  # Or an objective's `schema` would clash with pydantic's method.
+        schema: ClassVar[type[Schema]]  # type: ignore[assignment]
 
     top_p: float | None = option(
         None,

@@ -254,6 +254,15 @@ def test_a_samplers_logprobs_are_corrected_for_with_no_old_logprobs(tmp_path, ca
     assert on["grad_norm"] / off["grad_norm"] == pytest.approx(np.exp(0.01), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("sample", "message"), [("text", "list of `Sample`"), (oc.Sample([5], [0.3]), "at most 0")]
+)
+def test_a_samplers_wrong_answer_stops_the_run(sample, message, train):
+    sampler = type("Wrong", (oc.Sampler,), {"generate": lambda _, asked: [sample] * len(asked)})
+    with pytest.raises(oc.TrainingError, match=message):
+        train("grpo", data=PROMPTS, reward=tiny_reward, sampler=sampler)
+
+
 def test_nash_md_refuses_a_sampler_before_any_weights_load(model_folder, tmp_path, monkeypatch):
     monkeypatch.delattr("objectives_core.api.build_engine")
     options = {"model": model_folder, "data": PROMPTS, "reward": tiny_reward, "output": tmp_path}
