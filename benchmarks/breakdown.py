@@ -4,11 +4,12 @@ import argparse
 import os
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from job import MODEL, Job
-from processes import measure
-from table import BENCHMARKS, OURS, Side
+from processes import measure, with_inputs
+from table import BENCHMARKS, OURS
 
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::matmul", "aten::linear"}
 
@@ -30,23 +31,28 @@ def main() -> None:
     parser.add_argument("--data", required=True, metavar="FOLDER", help="with each job's file")
     parser.add_argument("--jobs", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    side = Side("objectives", "side_objectives.py", {"precision": "fp32", "profile": True})
     columns = ("seconds", "products", "attention", "other ops", "Python", "necessary")
-    print(f"{'':20}" + "".join(f"{column:>11}" for column in columns))
+    print(f"{'':36}" + "".join(f"{column:>11}" for column in columns))
     for name in arguments.jobs:
         benchmark = BENCHMARKS[name]
         data = os.path.join(arguments.data, benchmark.file)
-        with tempfile.NamedTemporaryFile() as batches:
-            job = Job(name, MODEL, data, 1, teacher=benchmark.teacher, batches=batches.name)
+        side = benchmark.sides()[OURS]
+        side = replace(side, options=side.options | {"profile": True})
+        with tempfile.TemporaryDirectory() as folder:
+            job = Job(
+                name, MODEL, data, 1, teacher=benchmark.teacher, batch_size=benchmark.batch_size
+            )
+            job = replace(with_inputs(job, folder), batches=os.path.join(folder, "batches"))
             found = measure(job, {OURS: side})[OURS]
         whole, times = found.step_seconds[-1], found.seconds_by_operation
         products = sum(times.get(operation, 0) for operation in _PRODUCTS)
         attention = sum(seconds for operation, seconds in times.items() if "attention" in operation)
         in_torch = sum(times.values())
         parts = [products, attention, in_torch - products - attention, whole - in_torch]
-        parts.append(found.necessary_flops[-1] / max(found.product_rates))
+        if found.necessary_flops:  # They are counted only for a Llama.
+            parts.append(found.necessary_flops[-1] / max(found.product_rates))
         shares = "".join(f"{part / whole:11.0%}" for part in parts)
-        print(f"{benchmark.title:20}{whole:11.1f}{shares}", flush=True)
+        print(f"{benchmark.title:36}{whole:11.1f}{shares}", flush=True)
 
 
 if __name__ == "__main__":

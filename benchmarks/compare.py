@@ -16,7 +16,7 @@ from typing import Any
 
 from chart import chart
 from job import MODEL, Job, Measurement
-from processes import measure, run_script
+from processes import measure, run_script, with_inputs
 from report import Report
 from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16, TUNED, WITHOUT_TRL
 
@@ -35,13 +35,7 @@ def run_job(job: Job, names: list[str], *, quick_defaults: bool) -> Iterator[Rep
         [name for name in (AUTO, PLAIN_BF16) if name in names],
     ]
     with tempfile.TemporaryDirectory() as folder:
-        running = job
-        if benchmark.score_head and not job.model.endswith("offline"):
-            run_script("score_head.py", job.model, str(job.seed), folder)
-            running = replace(job, model=folder)
-        if benchmark.family and (job.model == MODEL or job.model.endswith("offline")):
-            run_script("recent_model.py", benchmark.family, job.model, folder)
-            running = replace(job, model=folder)
+        running = with_inputs(job, folder)
         for group in groups:
             running = replace(
                 running,
@@ -65,6 +59,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             add("--data", required=True, metavar="FOLDER", help="with each job's file")
             add("--output", type=Path, required=True, metavar="FOLDER", help="for JSON and chart")
             add("--jobs", nargs="+", choices=BENCHMARKS, help="run only these")
+            add("--sides", nargs="+", choices=[OURS, TUNED, DEFAULTS], help="run only these")
             command.set_defaults(jobs=list(BENCHMARKS))
         else:
             add("--data", required=True, help="rows as JSONL or a JSON array")
@@ -75,9 +70,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         add("--model", help=f"default: {MODEL}, or on a GPU a random one of 1.1B weights")
         add("--device", choices=["cpu", "cuda"], default="cpu")
         add("--steps", type=int, help="timed steps of an epoch")
-        add("--batch-size", type=int, default=Job.batch_size)
+        add("--batch-size", type=int, help="rows, or prompts, of a step")
     arguments = parser.parse_args(argv)
-    if min(arguments.batch_size, 1 if arguments.steps is None else arguments.steps) < 1:
+    if any(n is not None and n < 1 for n in (arguments.batch_size, arguments.steps)):
         parser.error("--steps and --batch-size must be at least 1")
     for file in data_files(arguments).values():
         if not os.path.isfile(file):
@@ -102,17 +97,16 @@ def jobs_of(arguments: argparse.Namespace, model: str, offline: bool) -> list[Jo
     jobs = []
     for name, file in data_files(arguments).items():
         benchmark = BENCHMARKS[name]
-        quick = benchmark.epochs > 1 or (arguments.benchmark, arguments.device) == ("all", "cpu")
         teacher = arguments.teacher or (model if offline else benchmark.teacher)
         job = Job(
             name,
             model,
             file,
-            arguments.steps or (benchmark.steps if quick else 7),
+            arguments.steps or benchmark.steps,
             benchmark.epochs,
             teacher if benchmark.teacher else None,
             arguments.device,
-            arguments.batch_size,
+            arguments.batch_size or benchmark.batch_size,
         )
         job.rows()  # Too few of them should show now.
         jobs.append(job)

@@ -1,7 +1,7 @@
 """Run the CUDA tests and then the GPU benchmark, offline, within a deadline.
 
 Each part is a process of its own, so the others outlive its failure. Exits 1 if a part failed or
-ran out of time. This file needs only the standard library.
+ran out of time, or a target is missed. This file needs only the standard library.
 """
 
 import argparse
@@ -24,25 +24,37 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gpu_jobs import JOBS, NECESSARY_SHARE, SPEED_OVER_TRL, WARM_UP_STEPS
+from report import Figure
+
 ROOT = Path(__file__).resolve().parent.parent
 # The most seconds that each part may take, the most valuable first. The last get what is left.
 PARTS = {
     "tests": 180,
+    "dpo/objectives": 70,
+    "dpo/trl-liger": 80,
+    "grpo/objectives": 90,
+    "grpo/trl-liger": 110,
+    "dpo-8b/objectives": 170,  # The first part on a shape writes its weights.
+    "dpo-8b/trl-liger": 120,
+    "grpo-8b/objectives": 170,
+    "grpo-8b/trl-liger": 170,
     "qlora/objectives": 170,
     "bf16-base/objectives": 90,
-    "dpo/objectives": 70,
-    "dpo/trl": 60,
-    "grpo/objectives": 70,
-    "grpo/trl": 70,
     "dpo/kernels-on": 60,
-    "dpo/trl-liger": 80,
-    "grpo/kernels-on": 70,
+    "grpo/kernels-on": 90,
+    "dpo-8b/kernels-on": 120,
+    "grpo-8b/kernels-on": 170,
+    "dpo/trl": 60,
+    "grpo/trl": 100,
+    "dpo-8b/trl": 120,
+    "grpo-8b/trl": 170,
+    "grpo/trl-liger-continuous": 110,
+    "grpo-8b/trl-liger-continuous": 170,
     "qlora/trl": 120,
     "bf16-base/trl": 90,
     "dpo/trl-defaults": 60,
-    "grpo/trl-liger": 80,
 }
-WARM_UP_STEPS = 2
 _LEAST_SECONDS = 15  # The imports take about this long.
 Result = dict[str, Any]
 
@@ -54,12 +66,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--wheels", type=Path, metavar="FOLDER", help="wheels to use ahead of installed packages")
     add("--seconds", type=int, default=510, help="the deadline; default: %(default)s")
     add(
-        "--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART", help=str([*PARTS])
+        "--parts",
+        nargs="+",
+        choices=[*PARTS, *JOBS],
+        default=list(PARTS),
+        metavar="PART",
+        help=f"a job stands for all its parts: {[*PARTS]}",
     )
     add("--rehearse", action="store_true", help="on the CPU, with tiny models")
     options = parser.parse_args(argv)
     if options.wheels and not any(options.wheels.glob("*.whl")):
         parser.error(f"{options.wheels} has no .whl file.")
+    named = (p for name in options.parts for p in PARTS if name in (p, p.partition("/")[0]))
+    options.parts = list(dict.fromkeys(named))
     return options
 
 
@@ -125,23 +144,37 @@ def measurement(part: str, log: str) -> Result:
     return dict(json.loads(reports[-1])) if reports else {}
 
 
-def summary(results: dict[str, Result]) -> str:
-    def step_seconds(part: str) -> float | None:
-        timed = results.get(part, {}).get("step_seconds", [])[WARM_UP_STEPS:]
-        return statistics.median(timed) if timed else None
+def figures(part: str, results: dict[str, Result]) -> list[Figure]:
+    """Compare a whole run of this project with the job's fastest whole run of TRL, step by step."""
 
+    def timed(name: str) -> list[float]:
+        return list(results[name]["step_seconds"][WARM_UP_STEPS:])
+
+    (job, _, side), found = part.partition("/"), list[Figure]()
+    if "necessary_flops" not in (result := results[part]):
+        return found
+    held = JOBS[job].has_targets and side == "objectives"
+    if peers := [p for p in results if p.startswith(f"{job}/trl") and "loss" in results[p]]:
+        peer = min(peers, key=lambda name: sum(timed(name)))
+        ratios = [theirs / ours for ours, theirs in zip(timed(part), timed(peer), strict=True)]
+        least = SPEED_OVER_TRL if held else None
+        found.append(Figure.of("speed", f"speed over {peer}", ratios, least=least))
+    rate, flops = result["product_rate"], result["necessary_flops"][WARM_UP_STEPS:]
+    shares = [work / seconds / rate for work, seconds in zip(flops, timed(part), strict=True)]
+    label = f"necessary work, as a share of {rate / 1e12:.3g} TFLOP/s"
+    return [*found, Figure.of("share", label, shares, least=NECESSARY_SHARE if held else None)]
+
+
+def summary(results: dict[str, Result]) -> str:
     lines = [next((r["machine"] for r in results.values() if "machine" in r), ""), ""]
     lines += ["| Part | Status | Seconds | Result |", "|---|---|---|---|"]
     for part, result in results.items():
-        figures = [f"{n} {outcome.lower()}" for outcome, n in result.get("tests", {}).items()]
-        if seconds := step_seconds(part):
-            figures.append(f"{seconds:.3g} s a step")
-            if "/trl" not in part and (trl := step_seconds(f"{part.partition('/')[0]}/trl")):
-                figures.append(f"{trl / seconds:.2f} times the speed of trl")
-        figures += [f"peak {n / 1e9:.1f} GB {kind}" for kind, n in result.get("peak", {}).items()]
-        lines.append(
-            f"| {part} | {result['status']} | {result['seconds']} | {', '.join(figures)} |"
-        )
+        cells = [f"{n} {outcome.lower()}" for outcome, n in result.get("tests", {}).items()]
+        if timed := result.get("step_seconds", [])[WARM_UP_STEPS:]:
+            cells.append(f"{statistics.median(timed):.3g} s a step")
+        cells += map(str, figures(part, results))
+        cells += [f"peak {n / 1e9:.1f} GB {kind}" for kind, n in result.get("peak", {}).items()]
+        lines.append(f"| {part} | {result['status']} | {result['seconds']} | {', '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -186,7 +219,9 @@ def main(argv: list[str]) -> int:
             (options.output / "summary.md").write_text(summary(results))
             print(f"{part}: {status}", flush=True)
     print(summary(results))
-    return int(any(result["status"] in ("failed", "out of time") for result in results.values()))
+    broken = any(result["status"] in ("failed", "out of time") for result in results.values())
+    met = all(figure.met for part in results for figure in figures(part, results))
+    return int(broken or not (met or options.rehearse))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any
 
-from random_model import words
-
 
 @dataclass(frozen=True)
 class GpuJob:
@@ -20,12 +18,15 @@ class GpuJob:
     """Rollouts for each prompt, in GRPO. Random weights hardly ever stop before the limit."""
     base_precision: str = "auto"
     checkpointing: bool = False
+    trl_micro_batches: int = 1
+    """The fewest in which TRL's activations should fit on a GPU of 80 GB."""
+    has_targets: bool = False
 
     def tiny(self) -> "GpuJob":
         return replace(self, shape="tiny", steps=4, prompt=(8, 16), reply=(4, 8))
 
-    def rows(self) -> list[dict[str, str]]:
-        rng, vocabulary = random.Random(0), words(self.shape)
+    def rows(self, vocabulary: list[str]) -> list[dict[str, str]]:
+        rng = random.Random(0)
 
         def text(bounds: tuple[int, int]) -> str:
             return "".join(f" {word}" for word in rng.choices(vocabulary, k=rng.randint(*bounds)))
@@ -37,11 +38,17 @@ class GpuJob:
         ]
 
 
+WARM_UP_STEPS = 2
+SPEED_OVER_TRL, NECESSARY_SHARE = 2, 0.5
+_DPO = GpuJob("tinyllama-1.1b", 10, 8, prompt=(64, 512), reply=(32, 384), has_targets=True)
+_GRPO = replace(_DPO, steps=7, batch_size=4, prompt=(64, 256), reply=(128, 128), generations=8)
 # With EOS, a pair of 512-token sequences.
-_PAIR_ON_8B = GpuJob("llama-3-8b", 6, 1, prompt=(256, 256), reply=(255, 255), checkpointing=True)
+_PAIR_ON_8B = GpuJob("llama-3-8b", 7, 1, prompt=(256, 256), reply=(255, 255), checkpointing=True)
 JOBS = {
-    "dpo": GpuJob("tinyllama-1.1b", 10, 8, prompt=(64, 512), reply=(32, 384)),
-    "grpo": GpuJob("tinyllama-1.1b", 5, 4, prompt=(64, 256), reply=(128, 128), generations=8),
+    "dpo": _DPO,
+    "grpo": _GRPO,
+    "dpo-8b": replace(_DPO, shape="llama-3-8b", steps=7, trl_micro_batches=4),
+    "grpo-8b": replace(_GRPO, shape="llama-3-8b", trl_micro_batches=4),
     "qlora": replace(_PAIR_ON_8B, base_precision="nf4"),
     "bf16-base": replace(_PAIR_ON_8B, base_precision="bf16"),
 }

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoConfig
 
 from gpu_jobs import JOBS, GpuJob, sevens
-from random_model import write_checkpoint
+from necessary import product_rate, scored_fields, step_flops
+from random_model import words, write_checkpoint
 from side import peak_bytes
+from table import DPO, GRPO
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "liger-kernel")
 _RANK, _ALPHA, _LEARNING_RATE = 16, 32, 1e-4
@@ -52,6 +55,28 @@ class Meter:
         print(f"\nMEASURED {json.dumps(self._measured | {'peak': peak} | more)}", flush=True)
 
 
+def noting_batches() -> list[Any]:
+    """Return a list that gets the batch of each update, whose work is counted after the run."""
+    from objectives_core.training.engine import Engine
+
+    split, latest, batches = Engine.split_batch, list[Any](), list[Any]()
+
+    def noting(engine: Engine, batch: Any, *others: Any) -> list[list[list[int]]]:
+        latest[:] = [batch]
+        return split(engine, batch, *others)
+
+    Engine.split_batch = noting  # type: ignore[method-assign, assignment]
+    register_optimizer_step_post_hook(lambda *_: batches.extend(latest))
+    return batches
+
+
+def necessary_flops(job: GpuJob, model: str, batch: Any) -> float:
+    config = AutoConfig.from_pretrained(model)
+    sequences = [each for field in scored_fields(batch).values() for each in field]
+    benchmark, frozen = (GRPO, []) if job.generations else (DPO, [config])
+    return step_flops(benchmark, sequences, config, frozen, _RANK)
+
+
 def with_objectives(job: GpuJob, side: str, model: str, device: str, output: str) -> list[Any]:
     import objectives_core as oc
 
@@ -63,7 +88,7 @@ def with_objectives(job: GpuJob, side: str, model: str, device: str, output: str
     run = oc.train(
         "grpo" if job.generations else "dpo-sigmoid",
         model=model,
-        data=job.rows(),
+        data=job.rows(words(job.shape)),
         output=output,
         device=device,
         precision="bf16" if _has_bf16(device) else "fp32",
@@ -83,7 +108,7 @@ def with_objectives(job: GpuJob, side: str, model: str, device: str, output: str
 
 
 def with_trl(job: GpuJob, side: str, model: str, device: str, output: str) -> list[Any]:
-    """Except with its defaults and on the 8B model, TRL runs without activation checkpointing."""
+    """TRL has activation checkpointing only with its defaults, or if the job asks for it."""
     import trl
     from datasets import Dataset
     from peft import LoraConfig
@@ -99,8 +124,8 @@ def with_trl(job: GpuJob, side: str, model: str, device: str, output: str) -> li
         )
     rows = job.batch_size * (job.generations or 1)
     small = device == "cuda" and torch.cuda.mem_get_info()[1] < 60e9
-    accumulation = min(rows, 4) if small else 1
-    options: dict[str, Any] = {"use_liger_kernel": side == "trl-liger"}
+    accumulation = min(rows, job.trl_micro_batches * (4 if small else 1))
+    options: dict[str, Any] = {"use_liger_kernel": "liger" in side}
     if side != "trl-defaults":
         options["activation_checkpointing"] = job.checkpointing
     config_class, trainer_class, more = trl.DPOConfig, trl.DPOTrainer, {}
@@ -112,6 +137,7 @@ def with_trl(job: GpuJob, side: str, model: str, device: str, output: str) -> li
         )
         options |= {"num_generations": job.generations, "max_completion_length": job.reply[1]}
         options |= {"beta": 0, "shuffle_dataset": False}
+        options["use_transformers_continuous_batching"] = "continuous" in side
     config = config_class(
         output_dir=output,
         use_cpu=device == "cpu",
@@ -134,7 +160,7 @@ def with_trl(job: GpuJob, side: str, model: str, device: str, output: str) -> li
     trainer = trainer_class(
         model=loaded,
         args=config,
-        train_dataset=Dataset.from_list(job.rows()),
+        train_dataset=Dataset.from_list(job.rows(words(job.shape))),
         processing_class=AutoTokenizer.from_pretrained(model),
         peft_config=LoraConfig(
             r=_RANK, lora_alpha=_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -153,10 +179,16 @@ def main(part: str, device: str, scratch: str) -> None:
     name, side = part.split("/")
     job = JOBS[name] if device == "cuda" else JOBS[name].tiny()
     model, meter = write_checkpoint(job.shape, Path(scratch, job.shape), device), Meter(device)
-    train = with_trl if side.startswith("trl") else with_objectives
+    is_trl = side.startswith("trl")
+    train, batches = (with_trl, []) if is_trl else (with_objectives, noting_batches())
     with tempfile.TemporaryDirectory() as output:
         lines = train(job, side, model, device, output)
-    meter.report(**{key: [line[key] for line in lines] for key in ("loss", "grad_norm")})
+    found: dict[str, Any] = {key: [line[key] for line in lines] for key in ("loss", "grad_norm")}
+    if batches:
+        found["necessary_flops"] = [necessary_flops(job, model, batch) for batch in batches]
+        dtype = torch.bfloat16 if _has_bf16(device) else torch.float32
+        found["product_rate"] = product_rate(device, dtype)
+    meter.report(**found)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,19 @@ from typing import Any
 
 import torch
 
+from objectives_core.contract.tokens import sequences_of
 from table import Benchmark
 
 Scored = tuple[list[int], list[int]]
 """A sequence's ids, and the positions of its scored tokens."""
+
+
+def scored_fields(batch: Any) -> dict[str, list[Scored]]:
+    return {
+        name: [(each.ids.tolist(), each.scored.tolist()) for each in sequences_of(field)]
+        for name in ("chosen", "rejected", "completion")
+        if (field := getattr(batch, name, None)) is not None
+    }
 
 
 def product_rate(device: str, dtype: torch.dtype) -> float:

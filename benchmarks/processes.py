@@ -8,13 +8,13 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
 
-from job import Job, Measurement
-from table import Side
+from job import MODEL, Job, Measurement
+from table import BENCHMARKS, Side
 
 # A side is stopped when the machine has less than this left, before the system would kill one.
 _LEAST_FREE_BYTES = 1 << 30
@@ -43,6 +43,23 @@ def run_script(script: str, *arguments: str, cache: str | None = None) -> str:
     if process.returncode:
         sys.exit(f"{script} failed with status {process.returncode}:\n{process.stderr[-3000:]}")
     return process.stdout.strip().rpartition("\n")[2]
+
+
+def with_inputs(job: Job, folder: str) -> Job:
+    """Write any model or rows that are made for the job, once for all its sides."""
+    benchmark, offline = BENCHMARKS[job.benchmark], job.model.endswith("offline")
+    if benchmark.score_head and not offline:
+        run_script("score_head.py", job.model, str(job.seed), folder)
+        job = replace(job, model=folder)
+    if benchmark.family and (job.model == MODEL or offline):
+        run_script("recent_model.py", benchmark.family, job.model, folder)
+        job = replace(job, model=folder)
+    if bounds := benchmark.prompt_tokens:
+        data = os.path.join(folder, "prompts-of-{}-to-{}-tokens.jsonl".format(*bounds))
+        run_script("select_prompts.py", job.model, job.data, *map(str, bounds), data)
+        job = replace(job, data=data)
+        job.rows()  # Too few of them should show now.
+    return job
 
 
 class _Process:

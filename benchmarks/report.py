@@ -11,7 +11,8 @@ from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16
 
 # GRPO's loss can be 0 whatever the model does, so the gradients' norms are compared too.
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-3, 1e-2
-NECESSARY_SHARE = 0.8
+# In bf16 the sides round in different places, so only a gross difference can be seen.
+BF16_TOLERANCES = 0.05, 0.2
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,24 @@ class Report:
         found = [*self._speeds(), *self._memory(), *self._shares()]
         exact = [s for s in self.results if s not in (AUTO, PLAIN_BF16) and self.whole(s)]
         if len(exact) > 1:
+            bf16 = BENCHMARKS[self.job.benchmark].bf16
+            loss, norm = BF16_TOLERANCES if bf16 else (LOSS_TOLERANCE, NORM_TOLERANCE)
             gap = _gap([self.results[side].losses for side in exact])
-            found.append(Figure("loss_gap", "Largest gap in loss", gap, most=LOSS_TOLERANCE))
+            found.append(Figure("loss_gap", "Largest gap in loss", gap, most=loss))
             gap = _gap([self.results[side].grad_norms for side in exact], relative=True)
             label = "Largest relative gap in the gradient's norm"
-            found.append(Figure("norm_gap", label, gap, most=NORM_TOLERANCE))
+            found.append(Figure("norm_gap", label, gap, most=norm))
         if self.whole(OURS, AUTO):
             gap = _gap([self.results[side].losses for side in (OURS, AUTO)])
             found.append(Figure("auto_loss_gap", "Largest gap in loss, auto to float32", gap))
         return found
 
+    def _fastest_tuned(self) -> str:
+        tuned = [side for side in BENCHMARKS[self.job.benchmark].tuned if self.whole(side)]
+        return min(tuned, key=lambda side: sum(self.seconds(side)), default="")
+
     def _speeds(self) -> list[Figure]:
-        benchmark = BENCHMARKS[self.job.benchmark]
-        tuned = [side for side in benchmark.tuned if self.whole(side)]
-        fastest = min(tuned, key=lambda side: sum(self.seconds(side)), default="")
+        benchmark, fastest = BENCHMARKS[self.job.benchmark], self._fastest_tuned()
         contests = [
             ("speed_over_tuned", "tuned TRL", OURS, fastest, benchmark.speed_over_tuned),
             (
@@ -105,12 +110,14 @@ class Report:
         ]
 
     def _memory(self) -> list[Figure]:
-        results, most = self.results, BENCHMARKS[self.job.benchmark].memory_of_defaults
+        results, benchmark = self.results, BENCHMARKS[self.job.benchmark]
         contests = [
-            ("memory_of_defaults", "TRL's defaults", OURS, DEFAULTS, most),
+            ("memory_of_defaults", "TRL's defaults", OURS, DEFAULTS, benchmark.memory_of_defaults),
             ("memory_of_plain", "plain", OURS, PLAIN, None),
             ("auto_memory_of_plain", "plain in bf16, with auto", AUTO, PLAIN_BF16, None),
         ]
+        if most := benchmark.memory_of_tuned:
+            contests.append(("memory_of_tuned", "tuned TRL", OURS, self._fastest_tuned(), most))
         return [
             Figure(
                 name,
@@ -124,14 +131,14 @@ class Report:
         ]
 
     def _shares(self) -> list[Figure]:
-        found = []
+        found, target = [], BENCHMARKS[self.job.benchmark].necessary_share
         for side, name in ((OURS, "necessary_share"), (AUTO, "auto_necessary_share")):
             if self.whole(side) and (result := self.results[side]).necessary_flops:
                 rate = statistics.median(result.product_rates)
                 steps = zip(result.necessary_flops, result.step_seconds, strict=True)
                 shares = [flops / seconds / rate for flops, seconds in steps]
                 label = f"Necessary work of {side}, as a share of {rate / 1e9:,.0f} GFLOP/s"
-                least = NECESSARY_SHARE if side == OURS and self.job.device == "cpu" else None
+                least = target if side == OURS and self.job.device == "cpu" else None
                 found.append(Figure.of(name, label, shares[self.job.warm_up_steps :], least=least))
         return found
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 import objectives_core as oc
 import objectives_core.api
 from breakdown import seconds_by_operation
-from necessary import Scored, product_rate, step_flops
-from objectives_core.contract.tokens import sequences_of
+from hints import Hints, with_templates
+from necessary import product_rate, scored_fields, step_flops
 from objectives_core.models.language_model import ModelView
 from objectives_core.training.engine import Engine
 from offline import load
@@ -27,9 +27,9 @@ class Watcher(oc.Callback):
         self._entrant, split = entrant, Engine.split_batch
         self._profile = torch.profiler.profile() if profile else None
 
-        def noting(engine: Engine, batch: Any, token_budget: int) -> list[list[list[int]]]:
+        def noting(engine: Engine, batch: Any, *others: Any) -> list[list[list[int]]]:
             self._engine, self._batch = engine, batch
-            return split(engine, batch, token_budget)
+            return split(engine, batch, *others)
 
         Engine.split_batch = noting  # type: ignore[method-assign, assignment]
 
@@ -44,11 +44,7 @@ class Watcher(oc.Callback):
         if self._profile is not None and len(measured.product_rates) == job.steps - 1:
             self._profile.stop()
             measured.seconds_by_operation = seconds_by_operation(self._profile)
-        fields: dict[str, list[Scored]] = {
-            name: [(each.ids.tolist(), each.scored.tolist()) for each in sequences_of(field)]
-            for name in ("chosen", "rejected", "completion")
-            if (field := getattr(self._batch, name, None)) is not None
-        }
+        fields = scored_fields(self._batch)
         advantage = getattr(self._batch, "advantage", torch.empty(0)).tolist()
         with open(job.batches, "a") as file:
             print(json.dumps(fields | {"advantage": advantage}), file=file)
@@ -67,8 +63,9 @@ def main() -> None:
     job, options, benchmark = entrant.job, entrant.options, BENCHMARKS[entrant.job.benchmark]
     hyperparameters = benchmark.hyperparameters
     if benchmark.max_new_tokens:
-        hyperparameters = hyperparameters | {"max_new_tokens": benchmark.max_new_tokens}
-        options["reward"] = ["final_answer", "length_penalty"]
+        budget = benchmark.turns * benchmark.max_new_tokens
+        hyperparameters = hyperparameters | {"max_new_tokens": budget}
+        options["reward"] = list(benchmark.rewards)
         ModelView.sample = entrant.as_sampling(ModelView.sample)  # type: ignore[method-assign]
     if job.device == "cuda":
         # So that a step's seconds cover the update, which the GPU may still be making.
@@ -77,6 +74,11 @@ def main() -> None:
         options |= {"lora": True, "lora_r": job.lora_r, "lora_alpha": job.lora_alpha}
         options["peft_config"] = benchmark.adapter or None
     drawn = getattr(AutoConfig.from_pretrained(job.model), "drawn_at_random", False)
+    tokenizer = job.model if drawn else None
+    if benchmark.turns > 1:
+        tokenizer = with_templates(AutoTokenizer.from_pretrained(job.model))
+        options |= {"environment": Hints, "max_turns": benchmark.turns}
+        options["max_turn_tokens"] = benchmark.max_new_tokens
     watcher = Watcher(entrant, options.pop("profile", False))
     with tempfile.TemporaryDirectory() as output:
         run = oc.train(
@@ -84,7 +86,7 @@ def main() -> None:
             set=hyperparameters,
             model=load(job, job.model, benchmark.score_head) if drawn else job.model,
             teacher=load(job, job.teacher, seed=1) if drawn and job.teacher else job.teacher,
-            tokenizer=job.model if drawn else None,
+            tokenizer=tokenizer,
             data=job.rows(),
             output=output,
             device=job.device,

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pkgutil import resolve_name
 from typing import Any
 
@@ -20,7 +21,9 @@ from transformers import (
     Cache,
     TrainerCallback,
 )
+from transformers.generation.continuous_batching import PagedAttentionCache
 
+from hints import Hints, with_templates
 from job import Job
 from objectives_online.scoring import final_answer, length_penalty
 from side import Entrant
@@ -48,7 +51,7 @@ def compile_layers(model: Any) -> None:
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # Or it would quietly give up.
 
     def either(own: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        sampling = any(isinstance(each, Cache) for each in kwargs.values())
+        sampling = any(isinstance(each, Cache | PagedAttentionCache) for each in kwargs.values())
         return (own if sampling else compiled)(*args, **kwargs)
 
     model.config.use_cache = False
@@ -93,17 +96,40 @@ def brief(completions: list[Any], **_: Any) -> list[float]:
     return length_penalty()(completions)
 
 
+REWARDS = {"final_answer": correct, "length_penalty": brief}
+
+
+def turns_of(ids: list[int], scored: list[int], eos: int) -> list[list[int]]:
+    """Return the policy's turns, and close any that was cut off, as TRL does not."""
+    starts = [0, *(n for n in range(1, len(scored)) if scored[n] > scored[n - 1] + 1), len(scored)]
+    *earlier, last = ([ids[place] for place in scored[a:b]] for a, b in pairwise(starts))
+    return [*(turn if turn[-1] == eos else [*turn, eos] for turn in earlier), last]
+
+
 def train_on_shared_rollouts(trainer: Any, entrant: Entrant) -> None:
-    """TRL samples, and is timed. It then trains on the other side's samples, so that the two
-    updates do the same work and their losses can be compared."""
-    sample = entrant.as_sampling(trainer._generate_single_turn)
+    """TRL samples each turn, and is timed. It then goes on from the other side's turn, so that the
+    two do the same work and their losses can be compared."""
+    sample, generate = trainer._generate_single_turn, entrant.as_sampling(trainer._generate)
+    waiting: list[list[list[int]]] = []  # Of each rollout, the turns that are still to come.
 
-    def replaced(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        own, *rest = sample(*args, **kwargs)
-        batch = entrant.shared_batch(trainer.state.global_step)
-        return [ids[scored[0] :] for ids, scored in batch["completion"]] if batch else own, *rest
+    def replaced_turn(prompts: list[list[int]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        own, *rest = sample(prompts, *args, **kwargs)
+        if len(own) != len(prompts) or not all(own):  # Continuous batching only logs its errors.
+            raise SystemExit("TRL did not sample a completion for every prompt.")
+        return [turns.pop(0) for turns in waiting if turns] if waiting else own, *rest
 
-    trainer._generate_single_turn = replaced
+    def replaced(prompts: list[Any]) -> tuple[Any, ...]:
+        shared = (entrant.shared_batch(trainer.state.global_step) or {}).get("completion", [])
+        waiting[:] = [turns_of(*each, trainer.processing_class.eos_token_id) for each in shared]
+        prompt_ids, completion_ids, mask, *rest = generate(prompts)
+        for row, (ids, scored) in enumerate(shared):
+            if prompt_ids[row] + completion_ids[row] != ids:
+                raise SystemExit(f"The two sides' tokens differ in rollout {row}.")
+            if mask:  # The policy did not write what `turns_of` added.
+                mask[row] = [int(place in scored) for place in range(scored[0], len(ids))]
+        return prompt_ids, completion_ids, mask, *rest
+
+    trainer._generate_single_turn, trainer._generate = replaced_turn, replaced
 
 
 def main() -> None:
@@ -148,9 +174,17 @@ def main() -> None:
     )
     if benchmark.max_new_tokens:
         options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}
-        more["reward_funcs"] = [correct, brief]
+        more["reward_funcs"] = [REWARDS[name] for name in benchmark.rewards]
     else:
         options["max_length"] = job.max_length
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    if benchmark.turns > 1:
+        tokenizer, more["environment_factory"] = with_templates(tokenizer), Hints
+        options |= {
+            "max_completion_length": job.max_length,  # It counts the tools' results too.
+            "generation_kwargs": {"max_new_tokens": benchmark.max_new_tokens},
+            "max_tool_calling_iterations": benchmark.turns - 1,
+        }
     sequences = job.batch_size * int(benchmark.hyperparameters.get("num_generations", 1))
     with tempfile.TemporaryDirectory() as output:
         config = config_class(
@@ -176,7 +210,7 @@ def main() -> None:
             **more,
             args=config,
             train_dataset=Dataset.from_list(rows),
-            processing_class=AutoTokenizer.from_pretrained(job.model),
+            processing_class=tokenizer,
             peft_config=adapter if benchmark.lora else None,
             callbacks=[StepTimer(entrant)],
         )

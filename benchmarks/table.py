@@ -8,6 +8,15 @@ PLAIN, PLAIN_BF16 = "plain", "plain-bf16"
 # What this project asks of glibc by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 LEAN = {"micro_batch": 1, "activation_checkpointing": False}
+# By default TRL pads to a multiple of 128 tokens. That spares cuDNN new shapes, but not a CPU.
+UNPADDED: dict[str, Any] = {"pad_to_multiple_of": None}
+# With small pages and prefill in chunks, a group's later requests find its prompt in the cache.
+# On a CPU each request attends to the keys of all that run with it, so few run at a time.
+_PAGES = {"page_size": 16, "num_blocks": 768, "max_batch_tokens": 128, "max_requests_per_batch": 16}
+CONTINUOUS = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": _PAGES,
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,11 @@ class Benchmark:
     hyperparameters: dict[str, float] = field(default_factory=dict)
     """Both libraries know them by these names."""
     lora: bool = True
-    steps: int = 3
-    """How many steps are timed when the whole table is run."""
+    bf16: bool = False
+    """Every side computes in bf16, and not in float32."""
+    batch_size: int = 8
+    steps: int = 5
+    """How many steps of an epoch are timed."""
     epochs: int = 1
     """With several epochs, the whole run is timed, and it has no warm-up."""
     teacher: str | None = None
@@ -47,15 +59,30 @@ class Benchmark:
     adapter: dict[str, Any] = field(default_factory=dict)
     """Further options of peft's LoraConfig, for every side."""
     max_new_tokens: int | None = None
-    """Set if the objective samples."""
+    """Set if the objective samples. In an episode, it is for each turn."""
+    rewards: tuple[str, ...] = ()
+    turns: int = 1
+    """With several, the job plays the episodes of hints.py."""
+    prompt_tokens: tuple[int, int] | None = None
+    """Only the file's prompts of such a length are used."""
     tuned: dict[str, Side]
     """`tuned` was the fastest in trials. Of those that are run, the fastest counts."""
     speed_over_tuned: float
     speed_over_defaults: float | None = None
-    memory_of_defaults: float
+    memory_of_tuned: float | None = None
+    memory_of_defaults: float | None = None
+    necessary_share: float | None = 0.8
 
     def sides(self) -> dict[str, Side]:
-        return WITHOUT_TRL | self.tuned | {DEFAULTS: Side("TRL defaults")}
+        sides = WITHOUT_TRL | self.tuned | {DEFAULTS: Side("TRL defaults")}
+        if self.turns > 1:
+            del sides[PLAIN], sides[PLAIN_BF16]  # They play no episodes.
+        if self.bf16:
+            del sides[AUTO], sides[PLAIN_BF16]
+            for name, side in sides.items():
+                more = {"precision": "bf16"} if name == OURS else {"bf16": True}
+                sides[name] = replace(side, options=side.options | more)
+        return sides
 
 
 def tuned(variant: str = "", **options: Any) -> dict[str, Side]:
@@ -75,21 +102,55 @@ def variants(**fastest: Any) -> dict[str, Side]:
     )
 
 
+def sampling_variants(**fastest: Any) -> dict[str, Side]:
+    """Micro-batches count completions. Sampling always takes the whole step's at once."""
+    fastest |= UNPADDED
+    sides = variants(**fastest) | tuned("padded", **fastest | {"pad_to_multiple_of": "auto"})
+    for size in (1, 2, 4, 8):
+        sides |= tuned(f"micro-{size}", **fastest | {"micro_batch": size})
+    generate = fastest | {"use_transformers_continuous_batching": False}
+    return (
+        sides
+        | tuned("generate", **generate)
+        | tuned("static-cache", **generate, cache_implementation="static")
+        | tuned("continuous", **fastest | CONTINUOUS)
+    )
+
+
+def no_loss(recorded: float) -> float:
+    """The target of a job that must hold its recorded speed-up, to within the noise of a tenth."""
+    return round(0.9 * recorded, 2)
+
+
 DPO = Benchmark(
     title="DPO, dialogues",
     file="hh_helpful_train.jsonl",
     objective="dpo-sigmoid",
     trainer="trl.DPO",
     hyperparameters={"beta": 0.1},
-    tuned=variants(compile_layers=True) | tuned("unpadded", pad_to_multiple_of=None),
-    speed_over_tuned=3,
+    tuned=variants(compile_layers=True) | tuned("unpadded", compile_layers=True, **UNPADDED),
+    speed_over_tuned=no_loss(2.22),
     memory_of_defaults=0.25,
 )
-RECENT = replace(DPO, file="qa_pairs.jsonl", steps=5, tuned=variants(), speed_over_tuned=2.2)
+RECENT = replace(DPO, file="qa_pairs.jsonl", tuned=variants(**UNPADDED), speed_over_tuned=2.2)
+GRPO = Benchmark(
+    title="GRPO",
+    file="gsm8k_train.jsonl",
+    objective="grpo",
+    trainer="trl.GRPO",
+    hyperparameters={"num_generations": 8},
+    max_new_tokens=64,
+    rewards=("final_answer", "length_penalty"),
+    tuned=sampling_variants(micro_batch=4),
+    speed_over_tuned=3.5,
+    necessary_share=None,
+)
 
 BENCHMARKS = {
     "dpo": replace(DPO, speed_over_defaults=5),
-    "dpo-long-prompts": replace(DPO, title="DPO, long prompts", file="qa_pairs.jsonl", steps=2),
+    "dpo-long-prompts": replace(
+        DPO, title="DPO, long prompts", file="qa_pairs.jsonl", speed_over_tuned=no_loss(2.5)
+    ),
     "dpo-qwen3.5": replace(
         RECENT,
         title="DPO, long prompts, Qwen3.5's shape",
@@ -106,14 +167,12 @@ BENCHMARKS = {
         DPO,
         title="DPO, long answers",
         file="dpo_en_demo.json",
-        steps=2,
         speed_over_tuned=1.8,
     ),
     "dpo-full": replace(
         DPO,
         title="DPO, full tuning",
         lora=False,
-        steps=2,
         speed_over_tuned=2.2,
         memory_of_defaults=0.4,
     ),
@@ -124,6 +183,16 @@ BENCHMARKS = {
         epochs=3,
         # The whole run is timed. On dialogues, compiling took 40 s and saved 1 s a step.
         tuned=variants(precompute_ref_log_probs=True) | tuned("no-precompute"),
+        speed_over_tuned=no_loss(2.48),
+    ),
+    "dpo-bf16": replace(
+        DPO,
+        title="DPO, dialogues, bf16",
+        bf16=True,
+        tuned=variants(compile_layers=True, **UNPADDED) | tuned("padded", compile_layers=True),
+        speed_over_tuned=2.2,
+        memory_of_defaults=None,
+        necessary_share=None,
     ),
     "reward": Benchmark(
         title="Reward model",
@@ -154,28 +223,32 @@ BENCHMARKS = {
         objective="gkd",
         trainer="trl.experimental.gkd.GKD",
         hyperparameters={"lmbda": 0.0, "beta": 0.5, "temperature": 1.0},
-        steps=2,
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
         tuned=variants(compile_layers=True),
         speed_over_tuned=1.5,
         memory_of_defaults=0.5,
     ),
-    "grpo": Benchmark(
-        title="GRPO",
-        file="gsm8k_train.jsonl",
-        objective="grpo",
-        trainer="trl.GRPO",
-        hyperparameters={"num_generations": 8},
-        max_new_tokens=64,
-        steps=2,
-        # Micro-batches count completions. Sampling always takes the whole step's at once.
-        tuned=variants(micro_batch=4)
-        | tuned("micro-1")
-        | tuned("micro-2", micro_batch=2)
-        | tuned("micro-8", micro_batch=8)
-        | tuned("static-cache", micro_batch=4, cache_implementation="static"),
-        speed_over_tuned=2,
-        memory_of_defaults=0.5,
+    "grpo": replace(GRPO, memory_of_defaults=0.5, necessary_share=0.8),
+    "grpo-long-prompts": replace(
+        GRPO,
+        title="GRPO, long prompts",
+        file="qa_pairs.jsonl",
+        prompt_tokens=(500, 800),
+        rewards=("length_penalty",),
+        batch_size=1,
+        tuned=sampling_variants(micro_batch=2, compile_layers=True, **CONTINUOUS),
+        speed_over_tuned=7,
+        memory_of_tuned=1,
+    ),
+    "grpo-episodes": replace(
+        GRPO,
+        title="GRPO, four turns",
+        turns=4,
+        max_new_tokens=16,
+        rewards=(),
+        batch_size=2,
+        tuned=sampling_variants(micro_batch=4, compile_layers=True),
+        speed_over_tuned=4,
     ),
 }

@@ -48,13 +48,13 @@ def test_a_missed_target_and_a_different_loss_are_reported():
 
     results = {
         "objectives": Measurement([9, 1, 2, 4], [1, 1, 1, 1], peak_bytes=2, grad_norms=[2]),
-        "tuned": Measurement([1, 4, 5, 8], [1, 1, 1, 1], peak_bytes=1, grad_norms=[3]),
+        "tuned": Measurement([1, 4, 3, 4], [1, 1, 1, 1], peak_bytes=1, grad_norms=[3]),
         "eager": Measurement([1, 9, 9, 9], [1, 1, float("nan"), 1], grad_norms=[2]),
         "defaults": Measurement(peak_bytes=10, stopped=True),
     }
     figures = Report(Job("dpo", "", "", timed_steps=3), results).figures()
     assert [str(figure) for figure in figures] == [
-        "Speed over tuned TRL: 2.50 (2.00 to 4.00); at least 3: MISSED",
+        "Speed over tuned TRL: 1.50 (1.00 to 4.00); at least 2.0: MISSED",
         "Peak memory, of TRL's defaults: under 0.20; at most 0.25: met",
         "Largest gap in loss: inf; at most 0.001: MISSED",
         "Largest relative gap in the gradient's norm: 0.50; at most 0.01: MISSED",
@@ -101,6 +101,24 @@ def test_a_gpu_part_that_fails_or_hangs_loses_no_other(tmp_path, monkeypatch):
     assert [results[part]["status"] for part in parts] == ["failed", "out of time", "ok"]
     assert "0.5 s a step" in (tmp_path / "summary.md").read_text()
     assert "ZeroDivisionError" in (tmp_path / "logs.txt").read_text()
+
+
+def test_a_gpu_job_is_held_against_the_fastest_whole_run_of_trl():
+    from gpu import figures
+
+    ours = {"step_seconds": [9, 9, 1, 2], "necessary_flops": [0, 0, 6e12, 12e12]}
+    results = {
+        "dpo-8b/objectives": ours | {"product_rate": 1e13},
+        "dpo-8b/trl": {"step_seconds": [1, 1, 4, 8], "loss": []},
+        "dpo-8b/trl-liger": {"step_seconds": [9, 9, 1, 4], "loss": []},
+        "dpo/trl": {"step_seconds": [1, 1, 1, 1], "loss": []},
+    }
+    assert [str(figure) for figure in figures("dpo-8b/objectives", results)] == [
+        "speed over dpo-8b/trl-liger: 1.50 (1.00 to 2.00); at least 2: MISSED",
+        "necessary work, as a share of 10 TFLOP/s: 0.60 (0.60 to 0.60); at least 0.5: met",
+    ]
+    del results["dpo-8b/trl-liger"]["loss"]
+    assert figures("dpo-8b/objectives", results)[0].value == 4
 
 
 def test_the_memory_benchmarks_pairs_have_the_stated_length(tmp_path):
