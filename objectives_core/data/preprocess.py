@@ -361,14 +361,20 @@ class Preprocessor:
     def _apply_from_row(self, row: dict[str, Any]) -> dict[str, Any]:
         hook, columns = f"{self._schema.__name__}.from_row", ", ".join(row)
         watched = _WatchedRow(row)
-        watched.used = self._columns.used
+        watched.used = set()
         try:
             result = schemas.apply_from_row(self._schema, watched, self._tokenizer)
         except KeyError as error:
             raise ValueError(f"{hook} needs the column {error}. Found: {columns}") from error
+        finally:
+            self._columns.used |= watched.used
         if not isinstance(result, Mapping):
             raise ValueError(f"{hook} must return the row, not {result!r:.60}")
-        return dict(result)
+        # A hook that builds a new row, and knows nothing of images, must not lose them.
+        names = (*self._images.columns, REJECTED_IMAGES) if self._images else ()
+        if not watched.used.isdisjoint(names) or not result.keys().isdisjoint(names):
+            return dict(result)
+        return {**result, **{name: row[name] for name in names if name in row}}
 
     def _finish_report(self, report: Report) -> None:
         columns, source = self._columns, self._rows.name

@@ -47,7 +47,9 @@ class Privileged(Schema):
         request, images = _without_images(prompt[-1]) if is_chat else (prompt, [])
         text = cls.template.format(prompt=_text(request), privileged_context=context)
         content = [*images, {"type": "text", "text": text}] if images else text
-        seen = [*prompt[:-1], {"role": "user", "content": content}] if is_chat else text
+        seen: Any = [*prompt[:-1], {"role": "user", "content": content}] if is_chat else text
+        if is_chat and "images" in prompt[-1]:
+            seen[-1]["images"] = prompt[-1]["images"]
         return filled | {"teacher_prompt": seen}
 
     @classmethod
@@ -80,7 +82,7 @@ def _without_images(turn: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     """Take the image parts out of a message, and return both."""
     if not isinstance(parts := turn.get("content"), list):
         return turn, []
-    images = [x for x in parts if isinstance(x, dict) and x.get("type") in ("image", "image_url")]
+    images = [x for x in parts if isinstance(x, dict) and "image" in str(x.get("type", list(x)))]
     return turn | {"content": [x for x in parts if x not in images]}, images
 
 

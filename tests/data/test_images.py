@@ -196,6 +196,25 @@ def test_separate_texts_get_the_images_that_they_mark(vlm):
         shown("a", "b", RED)
 
 
+def test_a_from_row_that_builds_a_new_row_keeps_the_images(vlm):
+    class Questions(oc.Demonstrations):
+        @classmethod
+        def from_row(cls, row):
+            return {"prompt": row["q"], "completion": "A"}
+
+    class Asked(type(oc.get("sft"))):
+        name, schema = "asked", Questions
+
+    found = read(vlm(), [{"q": "Q", "image": x} for x in (RED, BLUE)], Asked()).completion
+    assert [looks(x)[2] for x in sequences_of(found)] == [[RED.tobytes()], [BLUE.tobytes()]]
+
+
+@pytest.mark.parametrize("turn", [user([{"image": RED}, text("Q")]), user("Q") | {"images": [RED]}])
+def test_a_second_prompt_keeps_the_images(vlm, turn):
+    batch = read(vlm(), [{"prompt": [turn], "privileged_context": "A"}], "sdft")
+    assert looks(*sequences_of(batch.teacher_prompt))[2] == [RED.tobytes()]
+
+
 def test_rows_with_missing_images_are_skipped_for_one_reason(vlm, capsys):
     read(vlm(), [{"text": "A", "image": x} for x in (RED, "a.png", "b.png")], skip_bad_rows=True)
     assert "2 of 3 rows dropped: an image cannot be read" in capsys.readouterr().err
