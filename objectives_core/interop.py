@@ -133,7 +133,9 @@ class Scorer:
     def __call__(self, row: PromptRow, completion: Sequence[int]) -> tuple[float, dict[str, float]]:
         """Return the weighted sum, and each reward by its name. NaN means that none applies."""
         raw_row = row.prompt, row.columns
-        dataset: Any = SimpleNamespace(columns=list(row.columns), raw_rows=lambda _: [raw_row])
+        dataset: Any = SimpleNamespace(
+            columns=list(row.columns), raw_rows=lambda _: [raw_row], has_images=False
+        )
         policy: Any = self._policy
         no_state: Any = None
         runner = RewardRunner(
