@@ -53,9 +53,9 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
     spec = RunSpec.policy_only(objective, eval_settings, Process(console, device))
-    images = spec.processor and ImageReader(
-        spec.processor, fetch=settings.fetch_images, folder=settings.image_folder
-    )
+    images = None
+    if processor := spec.processor:
+        images = ImageReader(processor, fetch=settings.fetch_images, folder=settings.image_folder)
     sequence = _encode_prompt(settings, spec, record, images)
 
     with explained(spec, settings), during(Phase.LOADING):

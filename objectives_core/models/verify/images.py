@@ -30,7 +30,7 @@ class ImageProbe:
         files = [processor.noise(Path(self._folder.name), size) for size in _SIZES]
         self.inputs = processor.together(files, f"One{slot}and two{slot}are here, at last")
         ids = self.inputs["input_ids"][0].numpy()
-        first, second = images = processor.place(ids, files)
+        first, second = images = processor.place(ids.tolist(), files)
         self.sequence = TokenSequence(ids, np.arange(second.end, len(ids)), images=images)
         self.with_one_image = TokenSequence(
             ids[: first.end + 1], np.array([first.end]), images=(first,)

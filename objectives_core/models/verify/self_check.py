@@ -194,7 +194,8 @@ def run_probe(runner: Runner, probe: Callable[[Runner], str | None]) -> str | No
     try:
         with torch.no_grad(), true_float32(runner.device):
             runner = replace(runner, plan=plan, runtime=FLOAT32, router_losses=None)
-            return probe(replace(runner, image_cache=runner.vision and runner.vision.probe_cache))
+            image_cache = runner.vision.probe_cache if runner.vision else None
+            return probe(replace(runner, image_cache=image_cache))
     except Exception as error:
         return f"its forward {probe_failure(error)}"
 
