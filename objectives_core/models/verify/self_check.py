@@ -14,7 +14,9 @@ from objectives_core.contract.tokens import TokenSequence
 from objectives_core.errors import UsageError, one_line
 from objectives_core.hf_utils import unwrap_peft
 from objectives_core.models import heap
+from objectives_core.models.activation_checkpoint import adapted_experts, checkpoint_layers
 from objectives_core.models.attention import MaskRule, NotSupported
+from objectives_core.models.compact import reporting_float32
 from objectives_core.models.lm_head import LogitTransform, measure_logit_transform
 from objectives_core.models.packing import PACKED_LAYOUTS, Layout
 from objectives_core.models.quantized import is_quantized
@@ -56,7 +58,9 @@ class _Probe:
             TokenSequence.of(prefix + words(4) + ending, [3, 5, 6, 7, 8]),
         ]
         try:
-            self._values, self._grad = self._measure(self._own_forward)
+            # Or autograd would save peft's merged copy of all experts, once for each sequence.
+            with checkpoint_layers(adapted_experts(runner.layers), reporting_float32):
+                self._values, self._grad = self._measure(self._own_forward)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
