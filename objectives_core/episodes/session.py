@@ -119,8 +119,7 @@ class Session:
         function = self._spec.functions.get(name) or getattr(self.environment, name)
         try:
             result = worker.call(lambda: function(**call["arguments"]), self._limits.seconds)
-            if isinstance(result, Iterator | AsyncIterator):  # As text, it would be its address.
-                raise TypeError("a tool must return its result, and not an iterator")
+            _check_readable(result)
             return (result if isinstance(result, str) else to_json(result)), False
         except (Exception, SystemExit) as error:
             kind = "Timeout" if isinstance(error, NoAnswerError) else type(error).__name__
@@ -169,6 +168,15 @@ class Session:
         return TrainingError(
             f"The environment {name} failed on {self._row}, in {method}: {reason}."
         )
+
+
+def _check_readable(result: Any) -> None:
+    """Refuse what the policy would read as an object's address."""
+    if isinstance(result, Iterator | AsyncIterator) or hasattr(result, "getpixel"):
+        raise TypeError("a tool must return text or JSON's types, and not an iterator or an image")
+    if isinstance(result, dict | list | tuple):
+        for part in result.values() if isinstance(result, dict) else result:
+            _check_readable(part)
 
 
 def _valid_unicode(text: str) -> str:

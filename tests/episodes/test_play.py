@@ -228,6 +228,15 @@ def test_failing_calls_become_observations_and_are_counted(play, capsys):
     assert "The tool divide failed on row 1" in capsys.readouterr().err
 
 
+def test_a_result_that_holds_an_iterator_fails_the_call(play):
+    def lazy():
+        return {"rows": [iter("ab")]}
+
+    metrics, messages = play(call("lazy"), "Done.", tool=lazy)
+    assert metrics["tool_failures"] == 1
+    assert "not an iterator" in messages[1]["content"]
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_the_tools_of_different_episodes_overlap(is_async, play):
     barrier = (asyncio if is_async else threading).Barrier(3)
