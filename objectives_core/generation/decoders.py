@@ -23,7 +23,13 @@ class Past:
     """One row's KV cache, taken out of its batch, in the form of the decoder that gave it."""
 
     length: int
+    size: float
+    """In tokens of memory, counting its share of `shared`."""
     states: Any
+    shared: Any = None
+    """Its first tokens' keys and values, if other rows have the same. It has a `length`."""
+    room: int | None = None
+    """For a row that was paused: the most tokens that it will still draw."""
 
 
 Pasts = Sequence[Past | None]
@@ -141,12 +147,14 @@ class MixtureDecoder(Decoder):
         self._decoders, self._weights = zip(*parts, strict=True)
 
     def start(self, prompts: Sequence[TokenSequence], pasts: Pasts = ()) -> Tensor:
-        parts = enumerate(self._decoders)
-        return self._mix([d.start(prompts, [p and p.states[n] for p in pasts]) for n, d in parts])
+        def own(number: int) -> Pasts:
+            return [past and replace(past.states[number], room=past.room) for past in pasts]
+
+        return self._mix([d.start(prompts, own(n)) for n, d in enumerate(self._decoders)])
 
     def past(self, row: int) -> Past | None:
-        parts = [decoder.past(row) for decoder in self._decoders]
-        return Past(parts[0].length, parts) if all(parts) else None
+        parts: list[Any] = [decoder.past(row) for decoder in self._decoders]
+        return replace(parts[0], states=parts) if all(parts) else None
 
     def extend(self, rows: list[int], tokens: list[int]) -> Tensor:
         return self._mix([decoder.extend(rows, tokens) for decoder in self._decoders])

@@ -157,7 +157,9 @@ class RolloutRunner:
 
         def complete(numbers: Sequence[int]) -> dict[int, TokenSequence]:
             # Episodes keep their KV caches between turns, so only a batch of them plays at a time.
-            waves = self.native.batches([jobs[n].request for n in numbers])
+            waves: Sequence[Sequence[int]] = [range(len(numbers))]
+            if any(job.row for job in jobs):
+                waves = self.native.batches([jobs[n].request for n in numbers])
             for wave in ([numbers[n] for n in wave] for wave in waves):
                 sequences = self._complete(view, self.native.generate, [jobs[n] for n in wave])
                 done.update(zip(wave, sequences, strict=True))

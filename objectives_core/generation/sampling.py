@@ -1,10 +1,11 @@
 """The decoding loop: batch requests by KV cache size, and draw tokens until each stops."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -18,19 +19,32 @@ from objectives_core.models.tokenizer import Vocabulary
 _LIKELY_NUCLEUS = 512
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Request:
+    """A row that is being sampled. It can leave a batch, and go on in a later one."""
+
     prompt: TokenSequence
     max_new_tokens: int  # At least 1.
     seed: int
     past: Past | None = None
-    """The KV cache of the prompt's first tokens."""
+    """The KV cache of its first tokens."""
     keep: Callable[[Past | None], None] | None = None
     """Takes the row's KV cache when it finishes."""
+    completion: list[int] = field(default_factory=list)
+    generator: torch.Generator | None = None
 
     @property
-    def tokens(self) -> int:
-        return len(self.prompt.ids) + self.max_new_tokens
+    def so_far(self) -> TokenSequence:
+        if not self.completion:
+            return self.prompt
+        return replace(self.prompt, ids=np.append(self.prompt.ids, self.completion))
+
+    @property
+    def shared(self) -> tuple[Hashable, int]:
+        """Identify the first tokens that a static KV cache can store once, and count them."""
+        if self.past is None:
+            return self.prompt.key, len(self.prompt.ids)
+        return (self.past.shared, self.past.shared.length) if self.past.shared else (self, 0)
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,8 @@ class SamplingOptions:
     vocab_size: int
     """The vocabulary size. Higher ids are never sampled, as some model of the run lacks them."""
     media_ids: tuple[int, ...] = ()
+    pause_at: int = 0
+    """When only this many rows are left, return, so that waiting ones can join them."""
 
     @classmethod
     def of(cls, request: SampleRequest, vocabulary: Vocabulary) -> Self:
@@ -80,52 +96,77 @@ def group_by_prompt(prompts: Iterable[TokenSequence]) -> list[list[int]]:
 
 
 def max_padded_length(requests: Sequence[Request]) -> int:
-    """Return the length that a batch can reach once every prompt is padded to the longest."""
-    max_prompt_length = max(len(request.prompt.ids) for request in requests)
-    return max_prompt_length + max(request.max_new_tokens for request in requests)
+    """Return the length that a batch can reach once every row is padded to the longest."""
+    longest = max(len(request.prompt.ids) + len(request.completion) for request in requests)
+    return longest + max(request.max_new_tokens - len(request.completion) for request in requests)
 
 
-def batch_requests(requests: Sequence[Request], budget: int, max_length: int) -> list[list[int]]:
-    """Group request indices so that each padded KV cache fits `budget` tokens and `max_length`.
+def cache_tokens(requests: Sequence[Request], shares_prompts: bool) -> int:
+    """Count the tokens of a batch's padded KV cache."""
+    if not shares_prompts:
+        return len(requests) * max_padded_length(requests)
+    shared = dict(request.shared for request in requests)
+    room = max(request.max_new_tokens - len(request.completion) for request in requests)
+    own = max(
+        len(r.prompt.ids) - r.shared[1] + (r.max_new_tokens if r.completion else room)
+        for r in requests
+    )
+    return len(shared) * max(shared.values()) + len(requests) * own
+
+
+def next_batch(
+    waiting: Sequence[Request], budget: int, max_length: int, shares_prompts: bool
+) -> list[Request]:
+    """Take requests, those with a past and then the longest first, while their KV cache fits.
 
     Requests with the same prompt stay together, unless they alone exceed the budget.
     """
-    by_prompt = group_by_prompt(request.prompt for request in requests)
-    groups: list[list[int]] = []
-    for indices in sorted(by_prompt, key=lambda same: -len(requests[same[0]].prompt.ids)):
-        size = max(1, budget // requests[indices[0]].tokens)
-        for part in (indices[start : start + size] for start in range(0, len(indices), size)):
-            group = [*groups[-1], *part] if groups else part
-            length = max_padded_length([requests[index] for index in group])
-            if groups and length <= max_length and len(group) * length <= budget:
-                groups[-1] = group
-            else:
-                groups.append(part)
-    return groups
+
+    def fits(requests: list[Request]) -> bool:
+        is_short = shares_prompts or max_padded_length(requests) <= max_length
+        return is_short and cache_tokens(requests, shares_prompts) <= budget
+
+    groups: dict[Hashable, list[Request]] = {}
+    for request in sorted(waiting, key=lambda r: (r.past is None, -len(r.prompt.ids))):
+        groups.setdefault(request.shared[0], []).append(request)
+    first, *others = groups.values()
+    batch = next((first[:n] for n in range(len(first), 1, -1) if fits(first[:n])), first[:1])
+    for group in others if len(batch) == len(first) else ():
+        if not fits(batch + group):
+            break
+        batch += group
+    return batch
 
 
 def sample(
     decoder: Decoder, requests: Sequence[Request], options: SamplingOptions
 ) -> list[list[int]]:
-    completions: list[list[int]] = [[] for _ in requests]
-    active = list(range(len(requests)))
-    logits = decoder.start([r.prompt for r in requests], [r.past for r in requests])
-    generators = [torch.Generator(logits.device).manual_seed(r.seed) for r in requests]
+    """Return the completions. One that is paused is left with a `past` to go on from."""
+    logits = decoder.start([r.so_far for r in requests], [r.past for r in requests])
+    for request in requests:
+        request.generator = request.generator or torch.Generator(logits.device).manual_seed(
+            request.seed
+        )
+        request.past = None
+    active = list(requests)
     while True:
         for token in options.media_ids:
             logits[:, token] = -math.inf
         logits = _cut_tail(logits[:, : options.vocab_size], options)
-        tokens = _gumbel_max(logits, [generators[i] for i in active], options.temperature)
+        tokens = _gumbel_max(logits, [r.generator for r in active], options.temperature)
         unfinished = []
-        for row, (index, token) in enumerate(zip(active, tokens, strict=True)):
-            request, completion = requests[index], completions[index]
-            completion.append(token)
+        for row, (request, token) in enumerate(zip(active, tokens, strict=True)):
+            (completion := request.completion).append(token)
             if len(completion) < request.max_new_tokens and not options.stops(completion):
                 unfinished.append(row)
             elif request.keep is not None:
                 request.keep(decoder.past(row))
-        if not unfinished:
-            return completions
+        if len(unfinished) <= options.pause_at:
+            for row in unfinished:
+                request, past = active[row], decoder.past(row)
+                room = request.max_new_tokens - len(request.completion)
+                request.past = past and replace(past, room=room)
+            return [request.completion for request in requests]
         active = [active[row] for row in unfinished]
         logits = decoder.extend(unfinished, [tokens[row] for row in unfinished])
 
@@ -152,7 +193,9 @@ def _cut_tail(logits: Tensor, options: SamplingOptions) -> Tensor:
     return logits
 
 
-def _gumbel_max(logits: Tensor, generators: list[torch.Generator], temperature: float) -> list[int]:
+def _gumbel_max(
+    logits: Tensor, generators: Sequence[torch.Generator | None], temperature: float
+) -> list[int]:
     """Sample from `[rows, vocab]` by Gumbel-max, which rounding in the logits rarely affects.
 
     Sampling a block of ids and then an id in it takes only 2·sqrt(vocab) random numbers per row.

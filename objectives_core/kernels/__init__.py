@@ -18,7 +18,7 @@ from objectives_core.models.hardware import matmul_dtype, supports_dtype
 from objectives_core.models.packing import Segment
 
 # Where each kernel has been run. By default it is used only there.
-TESTED_ON = {"fused layers": {"cpu"}, "varlen attention": {"cuda"}}
+TESTED_ON = {"fused layers": {"cpu"}, "varlen attention": {"cuda"}, "CUDA graphs": set()}
 
 
 def load_kernels(module: Any, device: torch.device, *, untested: bool) -> FusedOps:
@@ -31,6 +31,7 @@ class _Kernels(FusedOps):
     def __init__(self, module: Any, device: torch.device, names: set[str]) -> None:
         super().__init__(device)
         self._modules, self.has_fused_layers = PatchableModules(module), "fused layers" in names
+        self.has_cuda_graphs = "CUDA graphs" in names and device.type == "cuda"
         if "varlen attention" in names:
             dtypes = (dtype for device_type, dtype in KERNELS if device_type == device.type)
             self.varlen_dtypes = [dtype for dtype in dtypes if supports_dtype(dtype, device)]

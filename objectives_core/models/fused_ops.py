@@ -31,7 +31,7 @@ class LayerPatches:
 class FusedOps:
     """The kernels on offer for one model. The self-check decides which of them are used."""
 
-    has_fused_layers = False
+    has_fused_layers = has_cuda_graphs = False
     varlen_dtypes: Sequence[torch.dtype] = ()
 
     def __init__(self, device: torch.device) -> None:

@@ -65,9 +65,11 @@ def matmul_dtype(inputs: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
 
 
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy an array to the device without synchronising with the GPU."""
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+    if isinstance(array, np.ndarray):
+        array = torch.from_numpy(np.ascontiguousarray(array))
+    return array.to(device, non_blocking=True)
 
 
 def choose_precision(requested: str, device: torch.device, config: Any) -> str:

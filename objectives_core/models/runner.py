@@ -162,8 +162,8 @@ class Runner:
 
     def forward_packed(
         self,
-        ids: Ints,
-        positions: Ints,
+        ids: Ints | Tensor,
+        positions: Ints | Tensor,
         backend: AttentionBackend,
         needed: Ints | None = None,
         patches: LayerPatches | None = None,
@@ -207,7 +207,7 @@ class Runner:
     def autocast(self) -> AbstractContextManager[Any]:
         return self.autocaster(self.device, self.runtime.dtype)
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
         return to_device(array, self.device)
 
     def _head(self, temperature: float) -> LMHead:

@@ -114,6 +114,14 @@ def test_sampling_with_a_kv_cache_equals_sampling_without(lora, kernels, capsys)
     assert cached == engine.policy.sample(batch.prompt, max_new_tokens=8, temperature=0).tolist()
 
 
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_decoding_replays_as_a_cuda_graph(lora, capsys):
+    engine, batch = start("sft", make_model(), COMPLETIONS, device="cuda", lora=lora, kernels="on")
+    engine.policy.sample(batch.prompt[[0, 0, 1, 1]], max_new_tokens=8)
+    assert "no CUDA graph" not in capsys.readouterr().err
+    assert engine.policy.model.rollouts.native._graphs["policy"].checked
+
+
 def train(name, folder, **options):
     defaults = {"tokenizer": make_tokenizer(), "steps": 4, "batch_size": 3, "quiet": True}
     defaults |= {"optimizer": "sgd", "learning_rate": 0.05, "schedule": "constant"}

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from objectives_core.contract.tokens import TokenSequence
+from objectives_core.contract.randomness import seed_streams
+from objectives_core.contract.tokens import TokenSequence, sequences_of
+from objectives_core.generation import sampler
 from objectives_core.generation.kv_cache import StaticKVCacheDecoder
 from support import assert_close, greedy_decode, policy_and_prompts
-from tiny import make_model
+from tiny import make_model, soon_stopping
 
 
 @pytest.mark.parametrize("budget", [1, 999])
@@ -38,3 +40,32 @@ def test_a_kv_cache_that_changes_the_logits_is_not_used(capsys):
     actual = policy.sample(prompts[:2], max_new_tokens=4, temperature=0)
     assert actual.tolist() == [greedy_decode(model, ids, 4) for ids in prompts[:2].tolist()]
     assert "samples slowly, with no cache" in capsys.readouterr().err
+
+
+def test_a_groups_prompt_is_stored_once():
+    policy, prompts = policy_and_prompts()
+    [prompt] = sequences_of(prompts[3:4])
+    decoder = StaticKVCacheDecoder(policy.runner, len(prompt.ids) + 4)
+    with torch.no_grad():
+        decoder.start([prompt] * 8)
+    tokens = sum(cache.slots * cache.length for cache in (decoder._prompts, decoder._own))
+    assert tokens == len(prompt.ids) + 8 * 4
+
+
+def test_finished_rows_make_room_for_waiting_ones_and_change_no_sample(monkeypatch):
+    policy, prompts = policy_and_prompts(soon_stopping())
+    prompts, starts, start = prompts[sorted([*range(4)] * 4)], [], StaticKVCacheDecoder.start
+
+    def sample():
+        with seed_streams(0):
+            return policy.sample(prompts, max_new_tokens=12, stop="ab").tolist()
+
+    def noting(decoder, rows, pasts):
+        starts.append({past is None for past in pasts})
+        return start(decoder, rows, pasts)
+
+    expected = sample()
+    monkeypatch.setattr(sampler, "kv_cache_tokens", lambda *_: 170)
+    monkeypatch.setattr(StaticKVCacheDecoder, "start", noting)
+    assert sample() == expected
+    assert {True, False} in starts
