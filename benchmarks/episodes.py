@@ -38,7 +38,7 @@ class Control(GRPO):
 
     name = "control"
 
-    def prepare(
+    def prepare(  # type: ignore[override]
         self, batch: Prompts, policy: oc.Model, reference: oc.Model | None, rewards: oc.Rewards
     ) -> Rollouts:
         return super().prepare(batch, policy, reference, Shuffled(rewards))

@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification
 
 import objectives_core as oc
 from objectives_core import api
+from objectives_core.distributed import grad_reducer
 from objectives_core.distributed.dtensor import is_sharded
 from objectives_core.models import memory
 from objectives_core.testing.tiny import tiny_reward
@@ -171,6 +172,7 @@ def main(folder):
         return by_rank
 
     Engine.split_batch = counting_split
+    grad_reducer._BUCKET_ELEMENTS = 2000  # So that some buckets leave during backward.
     errors = {}
     for parallel in ("ddp", "fsdp"):
         for job in JOBS:

@@ -168,7 +168,10 @@ class EngineTrainer(Trainer):  # type: ignore[misc]
                 parameters = engine.trainable_parameters().values()
                 return torch.stack([p.flatten()[0] for p in parameters]).sum() * 0
             with torch.autocast(engine.device.type, enabled=False):
-                return micro_batch_loss(engine, self._context, self._prepared, rows, self._metrics)
+                part = micro_batch_loss(engine, self._context, self._prepared, rows, self._metrics)
+            self._metrics.check_finite(DistContext())  # Trainer updates before metrics are read.
+            self._context.host_copies.deliver()
+            return part
 
         # DDP averages over the ranks, but these losses are meant to be summed.
         return _call_as_forward(model, self.model, loss) * engine.dist.world_size

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from pydantic import BaseModel, ConfigDict
-from torch import nn
+from torch import Tensor, nn
 
 from objectives_core.contract.loss import Loss
 from objectives_core.contract.model import Model
@@ -93,6 +93,13 @@ class Objective(_Batches[Rows, Prepared]):
         """Return a micro-batch's unreduced loss. Only with `couples_rows` may rows interact."""
         raise NotImplementedError
 
+    def may_have_zero_gradient(self, batch: Prepared) -> Tensor | bool:
+        """Hint at the rows, bool `[rows]` or all, that often give no gradient.
+
+        They run apart from the others, and skip backward if their gradient does turn out to be 0.
+        """
+        return False
+
     def generate(
         self, prompts: Tokens, policy: Model, *, max_new_tokens: int, temperature: float
     ) -> Tokens:
@@ -168,6 +175,10 @@ def roles(objective: Objective) -> list[str]:
 def needs_rewards(objective: Objective) -> bool:
     """Whether a hook requires `rewards`. One that gives it the default None does not."""
     return objective._needs_rewards()
+
+
+def zero_gradient_hint(objective: Objective, batch: Schema) -> Tensor | bool:
+    return method(objective, "may_have_zero_gradient")(batch)  # type: ignore[no-any-return]
 
 
 def asks_for_more_rows(objective: Objective) -> bool:

@@ -1,8 +1,9 @@
 """A weighted sum of objectives, which is itself an objective."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -132,6 +133,10 @@ class Combination(Objective):
             losses[number] = self.terms[number][0] * label_loss(loss, self.labels[number])
         first, *rest = (losses[number] for number in sorted(losses))
         return sum(rest, first)
+
+    def may_have_zero_gradient(self, batch: Any) -> Tensor | bool:
+        hints = [base.zero_gradient_hint(term, rows) for _, term, rows in self._present(batch)]
+        return not any(hint is False for hint in hints) and reduce(operator.and_, hints)
 
     def generate(self, prompts: Tokens, policy: Model, **options: Any) -> Tokens:
         term = next((t for _, t in self.terms if has_sampler(t)), self.terms[0][1])

@@ -133,7 +133,7 @@ class TokenDataset:
 
     def collate(self, indices: Sequence[int], device: torch.device) -> Schema:
         records = [record for _, record in self._records(indices)]
-        values: dict[str, Any] = {"index": torch.tensor(indices, device=device)}
+        values: dict[str, Any] = {"index": torch.tensor(indices).to(device, non_blocking=True)}
         schema = self.schema_of(self.source_of(indices[0]))
         fields = {field.name: field for field in data_fields(schema)}
         for field in fields.values():
@@ -158,7 +158,7 @@ class TokenDataset:
                 values[field.name] = cells
             else:
                 dtype = torch.bool if field.kind is Kind.FLAG else torch.float32
-                values[field.name] = torch.tensor(cells, dtype=dtype, device=device)
+                values[field.name] = torch.tensor(cells, dtype=dtype).to(device, non_blocking=True)
         return schema(**values)
 
     def positions_of(self, indices: Sequence[int]) -> list[int]:

@@ -12,11 +12,9 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, distributed, nn
 
-from objectives_core.distributed.dtensor import is_sharded
 from objectives_core.errors import TrainingError, UsageError
 
 T = TypeVar("T")
-_BUCKET_ELEMENTS = 2**24
 # Long, as the other ranks wait while one writes a checkpoint. A dead rank is noticed at once.
 _TIMEOUT = timedelta(hours=2)
 # These are raised on all ranks. Any other error ends its process, and the launcher ends the job.
@@ -73,26 +71,6 @@ class DistContext:
             distributed.all_reduce(value)
         return value
 
-    def all_reduce_grads(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Sum gradients over ranks: each loss is already divided by the whole batch's count.
-
-        Sharded parameters are skipped, as FSDP reduces their gradients during backward.
-        """
-        replicated = [parameter for parameter in parameters if not is_sharded(parameter)]
-        if self.world_size == 1 or not replicated:
-            return
-        has_grad = torch.tensor([p.grad is not None for p in replicated]).float()
-        ranks_with_grad = self.all_reduce(has_grad.to(replicated[0].device)).tolist()
-        grads = []
-        for parameter in (p for p, count in zip(replicated, ranks_with_grad, strict=True) if count):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            grads.append(parameter.grad)
-        for bucket in _buckets(grads):
-            flat = self.all_reduce(torch.cat([grad.flatten() for grad in bucket]))
-            for grad, total in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
-                grad.copy_(total.view(grad.shape))
-
     def broadcast_from_main(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters if self.world_size > 1 else ():
             distributed.broadcast(parameter.data, 0)
@@ -136,13 +114,3 @@ class DistContext:
             if isinstance(result, _SYNCED_ERRORS):
                 raise result
         return outcomes
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, size = [], 0
-    for number, tensor in enumerate(tensors, 1):
-        bucket.append(tensor)
-        size += tensor.numel()
-        if size >= _BUCKET_ELEMENTS or number == len(tensors):
-            yield bucket
-            bucket, size = [], 0

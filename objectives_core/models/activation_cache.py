@@ -5,18 +5,20 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from objectives_core.contract.tokens import TokenSequence
+from objectives_core.models.pattern_cache import PatternCache
 from objectives_core.models.runner import HiddenStates, Runner
 
 
 class ActivationCache:
     """Hidden states by input ids. Those with a graph also serve calls that need none."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, is_sampling: bool = False) -> None:
         self._runner = runner
         self._with_grad: dict[Hashable, HiddenStates] = {}
         # Only the latest forward pass, or `prepare` would keep the whole batch's.
         self._no_grad: dict[Hashable, HiddenStates] = {}
         self._deferred: Sequence[TokenSequence] = ()
+        self._patterns = PatternCache(runner) if is_sampling else None
 
     def defer(self, sequences: Sequence[TokenSequence]) -> None:
         """Note a forward pass that the log-prob cache may answer in the model's place.
@@ -46,7 +48,7 @@ class ActivationCache:
         if missing := [sequence for sequence in wanted if sequence.key not in hidden]:
             if not with_grad:
                 self._no_grad = {}  # Freed before the next forward pass allocates.
-            outputs = self._runner.forward_backbone(missing, all_layers)
+            outputs = self._forward(missing, with_grad, all_layers)
             computed = {sequence.key: states for sequence, states in outputs.items()}
             if with_grad:
                 self._with_grad |= computed
@@ -54,6 +56,15 @@ class ActivationCache:
                 self._no_grad = computed
             hidden |= computed
         return {sequence: hidden[sequence.key] for sequence in sequences}
+
+    def _forward(
+        self, sequences: list[TokenSequence], with_grad: bool, all_layers: bool
+    ) -> dict[TokenSequence, HiddenStates]:
+        patterns, (first, *others) = self._patterns, sequences
+        is_one_pattern = first.custom_mask and not (others or with_grad or all_layers)
+        if patterns and is_one_pattern and patterns.is_exact:
+            return {first: patterns.forward_backbone(first)}
+        return self._runner.forward_backbone(sequences, all_layers)
 
 
 def _merge_same_inputs(sequences: Sequence[TokenSequence]) -> list[TokenSequence]:

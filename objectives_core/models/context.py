@@ -10,6 +10,7 @@ from torch import Tensor
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.distributed.context import DistContext
 from objectives_core.models.deferred import DeferredCall
+from objectives_core.models.host_copies import HostCopies
 from objectives_core.models.logprob_cache import BatchCache, RunLogprobCache
 from objectives_core.models.vision import FeatureCache
 
@@ -38,6 +39,10 @@ class StepContext:
     """Whether `loss` sees the whole batch, on every rank."""
     deferred: list[DeferredCall] | None = None
     """If given, verbs run without gradients, and are noted here to be run again."""
+    model_outputs: list[Tensor] | None = None
+    """If given, verbs add each result that has a gradient."""
+    host_copies: HostCopies = field(default_factory=HostCopies)
+    """Of log-probs, for the caches. They are delivered when the batch is done."""
     row_weights: RowWeights | None = None
     """The dataset's `weight` column, by row index."""
     encode_prompts: Callable[[Any, Sequence[int]], list[list[int]]] | None = None

@@ -27,6 +27,7 @@ from objectives_core.errors import UsageError
 from objectives_core.models.activation_cache import ActivationCache
 from objectives_core.models.context import StepContext
 from objectives_core.models.deferred import Compute, DeferredCall, Repeatable
+from objectives_core.models.host_copies import HostCopies
 from objectives_core.models.lm_head import LMHead
 from objectives_core.models.logprob_cache import BatchCache, LogprobCache, Outputs
 from objectives_core.models.map_logits import Argument, map_chunks
@@ -81,7 +82,7 @@ class ModelView(Model):
             router_losses=[] if self._trained and context.phase == "loss" else None,
             image_cache=self._image_cache(),
         )
-        self._activations = ActivationCache(self.runner)
+        self._activations = ActivationCache(self.runner, is_sampling=context.phase is None)
         self._outputs: dict[tuple[float, bool], Outputs] = {}  # By temperature and grad mode.
         self._closed = self._has_run = False
         self._guard: RemovableHandle | None = None
@@ -105,6 +106,8 @@ class ModelView(Model):
             phase=None,
             couples_rows=False,
             deferred=None,
+            model_outputs=None,
+            host_copies=HostCopies(),
             batch_caches=defaultdict(BatchCache),
             image_caches=defaultdict(dict),
         )
@@ -142,7 +145,7 @@ class ModelView(Model):
         if cache is not None:
             missing = [s for field in fields for s in sequences_of(field) if s not in known]
             hits = cache.from_earlier_steps(missing, temperature, self.context)
-            known |= {s: torch.tensor(x, device=self.runner.device) for s, x in hits.items()}
+            known |= {s: self.runner.tensor(x.copy()) for s, x in hits.items()}
         with torch.set_grad_enabled(self._with_grad):
             computed = self._compute(cached_forward, fields, skip=known)
         known |= computed
@@ -311,7 +314,8 @@ class ModelView(Model):
             image_cache, self._image_version = {}, version
         self.runner = replace(self.runner, plan=plan, image_cache=image_cache)
         if version != batch_cache.version or not self._has_run:
-            self._activations, self._outputs = ActivationCache(self.runner), {}
+            self._activations = ActivationCache(self.runner, self.context.phase is None)
+            self._outputs = {}
         if version != batch_cache.version:
             batch_cache.outputs.clear()
         batch_cache.version, self._has_run = version, True
@@ -386,6 +390,8 @@ class ModelView(Model):
             has_router_loss = any(view.runner.router_losses for view in views)
             deferred.append(DeferredCall(forward, groups_by_rank, leaf, sizes, has_router_loss))
             outputs = list(leaf.split_with_sizes(sizes))
+        if self.context.model_outputs is not None:
+            self.context.model_outputs.extend(x for x in outputs if x.requires_grad)
         order = (s for groups in groups_by_rank for group in groups for s in group)
         return dict(zip(order, outputs, strict=True))
 

@@ -28,6 +28,7 @@ from objectives_core.contract.tokens import TokenSequence
 from objectives_core.distributed.context import DistContext
 from objectives_core.hf_utils import unwrap_peft
 from objectives_core.models.fingerprint import WeightWatcher, fingerprint, weight_checksums
+from objectives_core.models.host_copies import HostCopies
 from objectives_core.models.runner import Runner
 
 if TYPE_CHECKING:
@@ -84,25 +85,25 @@ class RunLogprobCache:
 
     def __init__(self) -> None:
         self._entries: dict[bytes, Logprobs] = {}
-        self._pending: dict[bytes, Tensor] = {}
+        self._pending: dict[bytes, Logprobs] = {}
         self._bytes = 0
         self.disabled_roles: set[str] = set()
 
     def get(self, namespace: str, sequence: TokenSequence) -> Logprobs | None:
         return self._entries.get(sequence_key([sequence], namespace))
 
-    def put(self, namespace: str, outputs: Outputs) -> None:
+    def put(self, namespace: str, outputs: Outputs, copies: HostCopies) -> None:
         """Stage entries. They become visible at `commit`, once their step has been taken."""
-        if self._bytes < _MAX_BYTES:
-            for sequence, logprobs in outputs.items():
+
+        def stage(values: list[Logprobs]) -> None:
+            for sequence, logprobs in zip(outputs, values, strict=True):
                 self._pending.setdefault(sequence_key([sequence], namespace), logprobs)
 
+        if self._bytes < _MAX_BYTES:
+            copies.request(list(outputs.values()), stage)
+
     def commit(self, dist: DistContext) -> None:
-        local: dict[bytes, Logprobs] = {}
-        if pending := list(self._pending.values()):  # One transfer for all sequences.
-            parts = torch.cat(pending).cpu().split_with_sizes([len(x) for x in pending])
-            local = {key: x.numpy().copy() for key, x in zip(self._pending, parts, strict=True)}
-        for entries, disabled_roles in dist.all_gather((local, self.disabled_roles)):
+        for entries, disabled_roles in dist.all_gather((self._pending, self.disabled_roles)):
             self._add(entries.items())
             self.disabled_roles |= disabled_roles
         self._pending = {}
@@ -200,7 +201,9 @@ class LogprobCache:
             return
         from_dataset = {s: values for s, values in outputs.items() if _in_dataset(s, context)}
         if from_dataset and self._is_valid(context):
-            context.run_cache.put(self._run_namespace(temperature), from_dataset)
+            context.run_cache.put(
+                self._run_namespace(temperature), from_dataset, context.host_copies
+            )
 
     def get_or_compute(
         self,
@@ -219,9 +222,13 @@ class LogprobCache:
         if (values := self._store.get(key)) is not None:
             lengths = [len(sequence.scored) for sequence in sequences]
             return runner.tensor(values.copy()).split_with_sizes(lengths)
-        logprobs = compute()
-        if np.isfinite(values := torch.cat(list(logprobs)).cpu().numpy()).all():
-            self._store[key] = values
+        store, logprobs = self._store, compute()
+
+        def write(parts: list[Logprobs]) -> None:
+            if np.isfinite(values := np.concatenate(parts)).all():
+                store[key] = values
+
+        context.host_copies.request(logprobs, write)
         return logprobs
 
     def _run_namespace(self, temperature: float) -> str:

@@ -1,6 +1,6 @@
 """The engine: an objective with its loaded models, ready to have its hooks called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -146,10 +146,21 @@ class Engine:
             function = bind_hook(self.objective, name, services | views)
             yield function, views[POLICY].runner.router_losses
 
-    def split_batch(self, batch: Schema, token_budget: int) -> list[list[list[int]]]:
-        """Return the row numbers of each micro-batch of each rank, balanced by token count."""
+    def split_batch(
+        self, batch: Schema, token_budget: int, apart: Collection[int] = ()
+    ) -> list[list[list[int]]]:
+        """Return the row numbers of each micro-batch of each rank, balanced by token count.
+
+        No micro-batch mixes the rows `apart` with others.
+        """
         rows, layout = sequences_by_row(batch), self.policy.runner.plan.layout
-        return split_across_ranks(self.dist.world_size, rows, layout, token_budget)
+        by_rank: list[list[list[int]]] = [[] for _ in range(self.dist.world_size)]
+        for numbers in (sorted(apart), [n for n in range(len(rows)) if n not in apart]):
+            chosen = [rows[number] for number in numbers]
+            split = split_across_ranks(len(by_rank), chosen, layout, token_budget) if chosen else ()
+            for own, groups in zip(by_rank, split, strict=False):
+                own += [[numbers[n] for n in group] for group in groups]
+        return by_rank
 
     @contextmanager
     def seed_step(

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from objectives_core.contract.loss import Loss, loss_parts
 from objectives_core.contract.schema import Schema
 from objectives_core.errors import NotFiniteError, TrainingError, name_rows
 from objectives_core.training.engine import Engine
@@ -65,9 +64,3 @@ def naming_step(step: int, batch: Schema) -> Iterator[None]:
         if isinstance(error, NotFiniteError):
             message += " Check those rows, or lower --learning-rate."
         raise TrainingError(message) from error
-
-
-def not_finite_error(loss: Loss, batch: Schema) -> NotFiniteError:
-    bad = ~torch.stack([term.per_row for term in loss_parts(loss)[0]]).isfinite().all(0)
-    rows = batch.index[bad] if bad.any() else batch.index
-    return NotFiniteError(f"The loss is not finite on {name_rows(sorted(set(rows.tolist())))}.")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from objectives_core.contract.loss import OF_TERM, Loss, LossTerm, loss_parts
 from objectives_core.distributed.context import DistContext
-from objectives_core.errors import UsageError
+from objectives_core.errors import NotFiniteError, UsageError, name_rows
 
 Metrics = dict[str, float]
 # The engine's own keys in metrics.jsonl.
@@ -27,6 +27,7 @@ class MetricAccumulator:
         self._sums: dict[_Key, Tensor] = {}
         self._batch_counts: list[dict[_Key, int]] = []
         self._logged: list[tuple[Metrics, int, Mapping[str, int]]] = []
+        self._finite: list[tuple[Tensor, Tensor, Tensor]] = []
         self._batch_size = 0
         self._metric_names: set[str] | None = None
 
@@ -60,6 +61,22 @@ class MetricAccumulator:
         self._add(name, term)
         return self._add("loss", term)
 
+    def note_finite(self, total: Tensor, loss: Loss, index: Tensor) -> None:
+        """Keep a micro-batch's loss and rows, for `reduce` to name those that are not finite."""
+        per_row = torch.stack([term.per_row.detach() for term in loss_parts(loss)[0]])
+        self._finite.append((total.detach(), per_row, index))
+
+    def check_finite(self, dist: DistContext) -> None:
+        """Raise on every rank if any has a loss that is not finite. This waits for the GPU."""
+        bad: list[int] = []
+        for total, per_row, index in self._finite:
+            if not total.isfinite():
+                rows = ~per_row.isfinite().all(0)
+                bad += (index[rows] if rows.any() else index).tolist()
+        self._finite.clear()
+        if bad := sorted({row for rows in dist.all_gather(bad) for row in rows}):
+            raise NotFiniteError(f"The loss is not finite on {name_rows(bad)}.")
+
     def reduce(self, dist: DistContext) -> Metrics:
         """Return each mean over all batches and ranks. Every rank must call this."""
         local_sums = dict(zip(self._sums, _to_floats(list(self._sums.values())), strict=True))
@@ -70,6 +87,8 @@ class MetricAccumulator:
         for key in dict.fromkeys(key for rank_sums in sums for key in rank_sums):
             count = sum(batch.get(key, 0) for batch in batches)
             means[key[0]] += sum(rank_sums.get(key, 0.0) for rank_sums in sums) / max(count, 1)
+        if not abs(means["loss"]) <= torch.finfo(torch.float32).max:
+            self.check_finite(dist)
         for name in dict.fromkeys(name for logged, *_ in self._logged for name in logged):
             if name in means:
                 name = name.replace(OF_TERM, "/")

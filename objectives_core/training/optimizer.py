@@ -150,12 +150,12 @@ class Optimizer:
         if sharded:
             local_norm = nn.utils.get_total_norm([local_tensor(p.grad) for p in sharded])
             norm = (norm.square() + self._dist.all_reduce(local_norm.square())).sqrt()
-        if not norm.isfinite():
+        if not math.isfinite(value := norm.item()):
             raise NotFiniteError("The gradient is not finite.")
-        if 0 < self._max_grad_norm < norm + 1e-6:
+        if 0 < self._max_grad_norm < value + 1e-6:
             for group in (replicated, sharded):  # A foreach op cannot mix the two.
                 nn.utils.clip_grads_with_norm_(group, self._max_grad_norm, norm)
-        return norm.item()
+        return value
 
     def schedule_lr(self, step: int) -> float:
         """Set and return the learning rate of `step`. A resumed run counts up to it from 1."""

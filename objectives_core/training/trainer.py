@@ -22,6 +22,7 @@ from objectives_core.contract.schema import Schema
 from objectives_core.contract.services import MoreRows, SkipBatch
 from objectives_core.contract.sums import Skipped, rows_by_term, sub_batches
 from objectives_core.data.loader import Loader
+from objectives_core.distributed.grad_reducer import GradReducer
 from objectives_core.errors import NotFiniteError, TrainingError, UsageError
 from objectives_core.models.context import StepContext
 from objectives_core.models.hardware import without_cudnn_attention
@@ -31,7 +32,7 @@ from objectives_core.training import coupled
 from objectives_core.training.batch_queue import BatchQueue
 from objectives_core.training.checkpointer import Checkpointer
 from objectives_core.training.engine import Engine
-from objectives_core.training.failures import naming_step, not_finite_error, retry_on_oom
+from objectives_core.training.failures import naming_step, retry_on_oom
 from objectives_core.training.logger import StepLogger
 from objectives_core.training.metrics import MetricAccumulator, Metrics
 from objectives_core.training.microbatch import micro_batch
@@ -40,6 +41,7 @@ from objectives_core.training.out_of_memory import Phase, during
 from objectives_core.training.plan import RunPlan
 from objectives_core.training.run_spec import RunSpec
 from objectives_core.training.state import PendingStep, TrainState
+from objectives_core.training.zero_gradient import hinted_rows, skip_backward
 
 Completions = list[dict[str, Any]]  # Rewarded samples, for completions.jsonl.
 
@@ -116,12 +118,13 @@ class Trainer:
                 if self.passes > 1:
                     reseed()  # Each pass starts from its step's seed, whether or not it prepared.
 
-                metrics = forward_backward(engine, context, prepared)
+                reducer = GradReducer(engine.dist, optimizer.parameters.values())
+                metrics = forward_backward(engine, context, prepared, reducer, self.load_ahead)
                 # `loss` may call the rewards too. With several passes, all log `prepare`'s means.
                 metrics |= rewards.means(metrics) | (reward_metrics if self.passes > 1 else {})
 
         engine.frozen_weights.keep_writes()
-        engine.dist.all_reduce_grads(optimizer.parameters.values())
+        reducer.finish()
         grad_norm = optimizer.clip_grad_norm()
         learning_rate = optimizer.schedule_lr(step)
         state.can_checkpoint = False  # Until `end_step` has logged this step.
@@ -139,6 +142,11 @@ class Trainer:
             return None
         self.state.drawn += 1
         return self.batches[self.batch_number][1]
+
+    def load_ahead(self) -> None:
+        """Load the next step's batch while a GPU works through this step's queued kernels."""
+        if (step := self.state.step + 1) % self.passes == 0 and step < self.plan.steps:
+            self.batches.prefetch(self.batch_number + 1)
 
     def sample_ahead(self, rewards: RewardRunner) -> None:
         """Have the server sample for the next batch while this one trains."""
@@ -241,7 +249,13 @@ def prepare_batch(engine: Engine, context: StepContext, batch: Schema) -> Schema
 @during(Phase.STEP)
 @without_cudnn_attention()
 @torch.enable_grad()
-def forward_backward(engine: Engine, context: StepContext, batch: Schema) -> Metrics:
+def forward_backward(
+    engine: Engine,
+    context: StepContext,
+    batch: Schema,
+    reducer: GradReducer | None = None,
+    after_backward: Callable[[], None] = lambda: None,
+) -> Metrics:
     """Add this rank's part of the batch's gradient to `.grad`, and return loss and metrics.
 
     Each micro-batch's loss is divided by the whole batch's row or token count. So the gradients
@@ -250,28 +264,49 @@ def forward_backward(engine: Engine, context: StepContext, batch: Schema) -> Met
     dist, metrics, has_grad = engine.dist, MetricAccumulator(), False
     metrics.log(context.logged, len(batch))
     parts = sub_batches(engine.objective, batch)  # One, unless a sum's terms have their own rows.
-    for part, couples_rows in parts:
+    for number, (part, couples_rows) in enumerate(parts, 1):
         metrics.start_batch(len(part))
-        micro_batches = engine.split_batch(part, context.token_budget)
+        can_skip = not couples_rows and dist.strategy.name != "fsdp"  # Its ranks go in lockstep.
+        flat = hinted_rows(engine.objective, part) if can_skip else frozenset()
+        micro_batches = engine.split_batch(part, context.token_budget, flat)
         if couples_rows:
             whole_loss = partial(whole_batch_loss, engine, batch=part, metrics=metrics)
             fits = [len(groups) for groups in micro_batches] == [1]
             has_grad |= coupled.backward(engine, context, whole_loss, fits)
             continue
+        own = micro_batches[dist.rank]
+        overlap = reducer if reducer and number == len(parts) else GradReducer(dist, ())
         with dist.sync_errors():
-            for rows in micro_batches[dist.rank]:
-                loss = micro_batch_loss(engine, context, part, rows, metrics)
-                if loss.requires_grad:
-                    loss = dist.strategy.before_backward(loss)  # FSDP waits for the other ranks.
-                    loss.backward()  # Gradient accumulation.
-                    has_grad = True
-                del loss  # On a CPU, a spent graph keeps freed memory fragmented.
+            with overlap.last_micro_batches():
+                for rows in own:
+                    if rows is own[-1]:
+                        overlap.expect_last_backward()
+                    may_be_zero = rows[0] in flat
+                    has_grad |= accumulate_grad(engine, context, part, rows, metrics, may_be_zero)
+            after_backward()
+    context.host_copies.deliver()
     if parts and not any(dist.all_gather(has_grad)):
         raise UsageError(
             f"The loss of {engine.objective.name} has no gradient. Compute it from `policy` "
             "inside `loss`: values from `prepare` and from other models are constants."
         )
     return metrics.reduce(dist)
+
+
+def accumulate_grad(
+    engine: Engine,
+    context: StepContext,
+    batch: Schema,
+    rows: list[int],
+    metrics: MetricAccumulator,
+    may_be_zero: bool,
+) -> bool:
+    """Run a micro-batch's forward and backward. Returns whether its loss has a gradient."""
+    outputs = list[Tensor]() if may_be_zero else None
+    loss = micro_batch_loss(engine, replace(context, model_outputs=outputs), batch, rows, metrics)
+    if loss.requires_grad and not (outputs and skip_backward(loss, outputs)):
+        engine.dist.strategy.before_backward(loss).backward()  # FSDP waits for the other ranks.
+    return loss.requires_grad
 
 
 def micro_batch_loss(
@@ -289,8 +324,7 @@ def micro_batch_loss(
     if router_losses:  # A mixture of experts adds its load-balancing loss.
         router_loss = torch.stack(router_losses).mean()
         loss = loss + metrics.add_auxiliary("router_loss", router_loss, len(rows), unreduced)
-    if not loss.isfinite():
-        raise not_finite_error(unreduced, micro)
+    metrics.note_finite(loss, unreduced, micro.index)  # Read once a step, not to stall a GPU.
     return loss
 
 
@@ -332,6 +366,7 @@ def evaluate(
                                 continue
                             for rows in engine.split_batch(part, context.token_budget)[dist.rank]:
                                 micro_batch_loss(engine, context, part, rows, metrics)
+                context.host_copies.deliver()
                 on_batch()
             results = metrics.reduce(dist)
             results |= rewards.means(results)

@@ -68,6 +68,13 @@ class EntropyMasked(Rollouts):
     """Their share of the whole batch's scored tokens."""
 
 
+def without_signal(batch: Schema) -> Tensor | bool:
+    """Flag the rollouts that have neither an advantage nor a KL penalty."""
+    if not isinstance(batch, Rollouts) or batch.reference is not None:
+        return False
+    return batch.advantage.reshape(len(batch), -1).eq(0).all(1)
+
+
 def centre_and_std(reward: Tensor) -> tuple[Tensor, Tensor]:
     """Return rewards minus their mean, `[..., n]`, and their unbiased std, `[..., 1]`.
 
@@ -216,6 +223,9 @@ class Grouped(Online, CorrectionOptions):
 
     def unused_roles(self) -> list[str]:
         return [] if self.beta else ["reference"]
+
+    def may_have_zero_gradient(self, batch: Schema) -> Tensor | bool:
+        return without_signal(batch)
 
 
 class GroupRelative(Grouped, GroupOptions):

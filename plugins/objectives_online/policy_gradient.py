@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from objectives_core import Log, Loss, Model, MoreRows, Rewards, UsageError
+from objectives_core import Log, Loss, Model, MoreRows, Rewards, Schema, UsageError
 from objectives_online.common import Average, Online, Prompts, average_loss, k3, log_ratio
 from objectives_online.correction import CorrectionOptions, correction
 from objectives_online.group_options import GroupOptions
@@ -15,6 +15,7 @@ from objectives_online.groups import (
     group_advantages,
     prepare_groups,
     trained_tokens,
+    without_signal,
 )
 from objectives_online.options import options
 
@@ -49,6 +50,9 @@ class PolicyGradient(Online, GroupOptions, CorrectionOptions):
 
     def unused_roles(self) -> list[str]:
         return [] if self.beta else ["reference"]
+
+    def may_have_zero_gradient(self, batch: Schema) -> Tensor | bool:
+        return without_signal(batch)
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """Turn rewards into advantages, both `[prompts, num_generations]`. NaN means no reward."""

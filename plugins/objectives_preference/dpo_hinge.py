@@ -14,3 +14,6 @@ class DPOHinge(DPO):
 
     def pair_loss(self, margin: Tensor) -> Tensor:
         return torch.relu(1 - margin)
+
+    def may_have_zero_gradient(self, batch: object) -> bool:
+        return True

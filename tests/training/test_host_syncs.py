@@ -42,22 +42,20 @@ class Syncs(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("rows", [2, 8])
-def test_a_dpo_step_waits_a_few_times_however_many_rows_and_metrics(rows, train):
+@pytest.mark.parametrize(("rows", "budget"), [(2, 999), (8, 999), (8, 1)])
+def test_a_dpo_step_waits_four_times_however_many_rows_and_micro_batches(rows, budget, train):
     syncs, steps = Syncs(), []
 
     class Note(oc.Callback):
         def record(self, step):
             steps.append(syncs.counts.copy())
 
-    data = [PAIRS[n % 5] | {"prompt": f"Question {n}:"} for n in range(2 * rows)]
+    data = [PAIRS[n % 5] | {"prompt": f"Question {n}, {budget}:"} for n in range(2 * rows)]
     with syncs:
-        train(data=data, batch_size=rows, lora=True, callback=Note, quiet=True)
-    counts = steps[1] - steps[0]
-    assert counts["metrics.py"] == 1
-    assert counts["tokens.py"] == counts["microbatch.py"] == 0
-    assert counts["logprob_cache.py"] <= 3
-    assert counts.total() <= 12
+        train(data=data, batch_size=rows, token_budget=budget, epochs=2, lora=True, callback=Note)
+    once = dict.fromkeys(["fingerprint.py", "metrics.py", "optimizer.py"], 1)
+    assert steps[1] - steps[0] == once | {"host_copies.py": 1}
+    assert steps[3] - steps[2] == once  # The reference's log-probs are cached by now.
 
 
 @pytest.mark.parametrize("layout", ["tree", "plain"])

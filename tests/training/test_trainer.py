@@ -135,10 +135,10 @@ def test_a_held_out_loss_that_is_not_finite_does_not_stop_the_run(train, capsys)
 def out_of_memory_above(max_tokens, monkeypatch):
     original = Runner.forward_packed
 
-    def limited(self, ids, *rest):
+    def limited(self, ids, *rest, **options):
         if torch.is_grad_enabled() and len(ids) > max_tokens:
             raise torch.OutOfMemoryError
-        return original(self, ids, *rest)
+        return original(self, ids, *rest, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "forward_packed", limited)

@@ -1,0 +1,51 @@
+"""Skip the backward pass of a micro-batch whose gradient is exactly zero.
+
+An objective only hints at such rows. What decides is the loss's gradient with respect to the
+model's outputs, which costs almost nothing.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from objectives_core.contract.objective import Objective, zero_gradient_hint
+from objectives_core.contract.schema import Schema
+from objectives_core.errors import UsageError
+
+
+def hinted_rows(objective: Objective, batch: Schema) -> frozenset[int]:
+    hint = zero_gradient_hint(objective, batch)
+    if isinstance(hint, bool):
+        return frozenset(range(len(batch)) if hint else ())
+    if not isinstance(hint, Tensor) or hint.shape != (len(batch),):
+        raise UsageError(f"{objective.name}: `may_have_zero_gradient` must give a bool per row.")
+    return frozenset(row for row, flag in enumerate(hint.tolist()) if flag)
+
+
+def skip_backward(loss: Tensor, model_outputs: Sequence[Tensor]) -> bool:
+    """If backward would add only zeros to `.grad`, leave `.grad` as it would, and return True."""
+    boundary = {output.grad_fn for output in model_outputs}
+    if not model_outputs or any(True for _ in _leaves(loss, boundary)):
+        return False  # Some weight is reached in another way, as a value head or a router is.
+    grads = torch.autograd.grad(loss, model_outputs, retain_graph=True, allow_unused=True)
+    if torch.cat([loss.new_zeros(1), *(x.flatten() for x in grads if x is not None)]).any():
+        return False
+    for weight in _leaves(loss, ()):
+        if weight.grad is None:  # An optimizer skips None, but steps by its momentum on zeros.
+            weight.grad = torch.zeros_like(weight)
+    return True
+
+
+def _leaves(loss: Tensor, stop_at: Container[Any]) -> Iterator[Tensor]:
+    """Yield each tensor that backward would give a gradient, without passing these nodes."""
+    stack: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    while stack:
+        if hasattr(node := stack.pop(), "variable"):
+            yield node.variable
+        elif node not in stop_at:
+            fresh = {following for following, _ in node.next_functions} - seen
+            seen |= fresh
+            stack += fresh
