@@ -13,7 +13,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
-        assert not dict(attributes).keys() & {"src", "href"}
+        assert all(value.startswith("data:") for key, value in attributes if key in ("src", "href"))
 
     def handle_data(self, text):
         self.texts.append(text)

@@ -1,15 +1,20 @@
 """The HTML page that `objectives report` writes."""
 
+import base64
+import io
 import json
+import re
 import shutil
 
 from click.testing import CliRunner
+from PIL import Image
 
 import objectives_core as oc
 from html_page import Page
 from objectives_core.cli.main import cli
 from support import ROOT
-from tiny import Echo
+from tiny import Echo, user
+from tiny_vlm import make_vlm, picture
 
 
 def run(*arguments):
@@ -56,3 +61,29 @@ def test_a_report_shows_episodes_turn_by_turn(train):
         *("<u>", "assistant calls <i>", '{"x": "<b>"}'),
         *("tool <i>", "<script>", "assistant", "<img src=x>"),
     ]
+
+
+def test_a_report_shows_a_few_thumbnails_and_outlives_their_files(train, tmp_path):
+    paths = [tmp_path / f'"<b>{n}.png' for n in range(5)]
+    for seed, path in enumerate(paths):
+        picture(seed, (300, 150)).save(path)
+    parts = [*[{"type": "image"}] * 5, {"type": "text", "text": "Look."}]
+    rows = [{"prompt": [user(parts)], "images": list(map(str, paths))}]
+    options = {"reward": "length_penalty", "set": {"num_generations": 2, "max_new_tokens": 2}}
+    folder = train("grpo", model=make_vlm("llava", tmp_path / "vlm"), data=rows, **options).output
+
+    def thumbnails():
+        assert run("report", folder).exit_code == 0
+        found = re.findall('<img src="data:image/jpeg;base64,(.*?)"', report.read_text())
+        return [Image.open(io.BytesIO(base64.b64decode(data))).size for data in found]
+
+    report = folder / "report.html"
+    assert thumbnails() == [(128, 64)] * 8
+    paths[0].unlink()
+    picture(9).save(paths[1])
+    assert len(thumbnails()) == 4
+    page = Page(report)
+    assert "b" not in page.tags
+    assert sum(text.endswith("⟨image⟩Look.") for text in page.texts) == 2
+    for note in ("can no longer be read", "has changed", "1 not shown"):
+        assert sum(note in text for text in page.texts) == 2
