@@ -11,6 +11,7 @@ from table import AUTO, BENCHMARKS, DEFAULTS, OURS, PLAIN, PLAIN_BF16
 
 # GRPO's loss can be 0 whatever the model does, so the gradients' norms are compared too.
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-3, 1e-2
+_LEAST_NORM = 1e-4  # A gradient that should be 0 is rounding error, so its gap is relative to this.
 # In bf16 the sides round in different places, so only a gross difference can be seen.
 BF16_TOLERANCES = 0.05, 0.2
 
@@ -189,6 +190,6 @@ class Report:
 def _gap(curves: list[list[float]], relative: bool = False) -> float:
     """From the first, which is this project's if it ran."""
     pairs = (pair for curve in curves[1:] for pair in zip(curves[0], curve, strict=True))
-    gaps = [abs(a - b) / (max(abs(a), 1e-9) if relative else 1) for a, b in pairs]
+    gaps = [abs(a - b) / (max(abs(a), _LEAST_NORM) if relative else 1) for a, b in pairs]
     # `max` can pass over a NaN.
     return math.inf if any(map(math.isnan, gaps)) else max(gaps)

@@ -120,7 +120,8 @@ def train_on_shared_rollouts(trainer: Any, entrant: Entrant) -> None:
 
     def replaced(prompts: list[Any]) -> tuple[Any, ...]:
         shared = (entrant.shared_batch(trainer.state.global_step) or {}).get("completion", [])
-        waiting[:] = [turns_of(*each, trainer.processing_class.eos_token_id) for each in shared]
+        eos = trainer.processing_class.eos_token_id
+        waiting[:] = [turns_of(ids, scored, eos) for ids, scored in shared]
         prompt_ids, completion_ids, mask, *rest = generate(prompts)
         for row, (ids, scored) in enumerate(shared):
             if prompt_ids[row] + completion_ids[row] != ids:
