@@ -104,7 +104,8 @@ class StandInVLLM(ThreadingHTTPServer):
             raise Refusal(404, f"There is no adapter at {lora_path}.")
         if json.loads(config.read_text())["r"] > (self.max_lora_rank or 0):
             raise Refusal(500, "The rank is above max_lora_rank.")
-        model = copy.deepcopy(self.base)
+        shared = {id(weight): weight for weight in self.base.parameters()}  # As in vLLM.
+        model = copy.deepcopy(self.base, shared)
         if not self.ignores_weights:
             model = PeftModel.from_pretrained(model, lora_path).get_base_model()
         self.adapters[lora_name] = model
