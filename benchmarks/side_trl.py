@@ -15,7 +15,9 @@ from peft import LoraConfig
 from torch._dynamo.utils import calculate_time_spent
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     AutoTokenizer,
     BitsAndBytesConfig,
     Cache,
@@ -55,8 +57,11 @@ def compile_layers(model: Any) -> None:
         return (own if sampling else compiled)(*args, **kwargs)
 
     model.config.use_cache = False
-    for layer in model.base_model.layers:
+    for layer in model.get_decoder().layers:
         layer.forward = partial(either, layer.forward, torch.compile(layer.forward, dynamic=True))
+    if tower := getattr(model.base_model, "vision_model", None):
+        for layer in tower.encoder.layers:  # Every tile has the same size.
+            layer.forward = torch.compile(layer.forward)
 
 
 class PastThePeak(Exception):
@@ -75,7 +80,7 @@ def stop_past_the_peak(trainer: Any, model: Any) -> None:
         if inputs[0].requires_grad:
             inputs[0].register_hook(stop)
 
-    model.base_model.layers[-3:][0].register_forward_pre_hook(watch)
+    model.get_decoder().layers[-3:][0].register_forward_pre_hook(watch)
 
 
 def by_length(job: Job) -> list[dict[str, Any]]:
@@ -149,6 +154,8 @@ def main() -> None:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     kind = AutoModelForSequenceClassification if benchmark.score_head else AutoModelForCausalLM
+    if processor_option := options.pop("processor_option", {}):
+        kind = AutoModelForImageTextToText
     models = {"model": kind.from_pretrained(job.model, **loading)}
     rows = by_length(job) if options.pop("by_length", False) else job.rows()
     if job.teacher:
@@ -173,12 +180,15 @@ def main() -> None:
         task_type="SEQ_CLS" if benchmark.score_head else "CAUSAL_LM",
         **benchmark.adapter,
     )
+    if processor_option:  # Both sides leave the vision tower and its projector frozen.
+        adapter.exclude_modules = r".*\.(vision_model|connector)\..*"
     if benchmark.max_new_tokens:
         options |= {"max_completion_length": benchmark.max_new_tokens, "shuffle_dataset": False}
         more["reward_funcs"] = [REWARDS[name] for name in benchmark.rewards]
     else:
         options["max_length"] = job.max_length
-    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    reader = AutoProcessor if processor_option else AutoTokenizer
+    tokenizer = reader.from_pretrained(job.model, **processor_option)
     if benchmark.turns > 1:
         tokenizer, more["environment_factory"] = with_templates(tokenizer), Hints
         options |= {
