@@ -100,6 +100,11 @@ class Runner:
     def device(self) -> torch.device:
         return next(self.module.parameters()).device  # type: ignore[no-any-return]
 
+    @property
+    def router_weight(self) -> float:
+        """The weight of a mixture of experts' load-balancing loss, or 0."""
+        return _router_loss_weight(self.module.config)
+
     def __call__(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return each sequence's log-probs, float32 `[scored tokens]`."""
         logprobs = self.logprobs(self.forward_backbone(sequences), temperature=1.0)
@@ -340,7 +345,7 @@ class Runner:
         return captured
 
     def _call_module(self, inputs: dict[str, Any]) -> Any:
-        weight = 0 if self.router_losses is None else _router_loss_weight(self.module.config)
+        weight = 0 if self.router_losses is None else self.router_weight
         extras = {"output_router_logits": True} if weight else {}
         extras |= {} if self.layer_outputs is None else {"output_hidden_states": True}
         for layer in self.layers if self.layer_outputs is not None else ():

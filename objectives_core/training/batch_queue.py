@@ -21,7 +21,7 @@ class BatchQueue:
         return self._held[number - self._first]
 
     def prefetch(self, number: int) -> None:
-        """Load a batch early. An error, as from a stream's bad row, waits for its own step."""
+        """Load a batch early. An error waits for the batch's own step."""
         try:
             self[number]
         except Exception as error:

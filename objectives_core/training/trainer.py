@@ -41,7 +41,7 @@ from objectives_core.training.out_of_memory import Phase, during
 from objectives_core.training.plan import RunPlan
 from objectives_core.training.run_spec import RunSpec
 from objectives_core.training.state import PendingStep, TrainState
-from objectives_core.training.zero_gradient import hinted_rows, skip_backward
+from objectives_core.training.zero_gradient import skip_backward, skippable_rows
 
 Completions = list[dict[str, Any]]  # Rewarded samples, for completions.jsonl.
 
@@ -145,6 +145,8 @@ class Trainer:
 
     def load_ahead(self) -> None:
         """Load the next step's batch while a GPU works through this step's queued kernels."""
+        if self.plan.loader.split.dataset.streams:
+            return  # Reading on is a collective, and may delete rows that this step still needs.
         if (step := self.state.step + 1) % self.passes == 0 and step < self.plan.steps:
             self.batches.prefetch(self.batch_number + 1)
 
@@ -266,8 +268,7 @@ def forward_backward(
     parts = sub_batches(engine.objective, batch)  # One, unless a sum's terms have their own rows.
     for number, (part, couples_rows) in enumerate(parts, 1):
         metrics.start_batch(len(part))
-        can_skip = not couples_rows and dist.strategy.name != "fsdp"  # Its ranks go in lockstep.
-        flat = hinted_rows(engine.objective, part) if can_skip else frozenset()
+        flat = frozenset[int]() if couples_rows else skippable_rows(engine, part)
         micro_batches = engine.split_batch(part, context.token_budget, flat)
         if couples_rows:
             whole_loss = partial(whole_batch_loss, engine, batch=part, metrics=metrics)

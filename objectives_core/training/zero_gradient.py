@@ -10,15 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives_core.contract.objective import Objective, zero_gradient_hint
+from objectives_core.contract.objective import zero_gradient_hint
 from objectives_core.contract.schema import Schema
 from objectives_core.errors import UsageError
+from objectives_core.training.engine import Engine
 
 
-def hinted_rows(objective: Objective, batch: Schema) -> frozenset[int]:
-    hint = zero_gradient_hint(objective, batch)
-    if isinstance(hint, bool):
-        return frozenset(range(len(batch)) if hint else ())
+def skippable_rows(engine: Engine, batch: Schema) -> frozenset[int]:
+    """Return the rows that the objective hints at, unless they would run backward anyway."""
+    objective, hint = engine.objective, zero_gradient_hint(engine.objective, batch)
+    # FSDP's ranks go in lockstep. A router loss has a gradient, and would change with the split.
+    if hint is False or engine.dist.strategy.name == "fsdp" or engine.policy.runner.router_weight:
+        return frozenset()
+    if hint is True:
+        return frozenset(range(len(batch)))
     if not isinstance(hint, Tensor) or hint.shape != (len(batch),):
         raise UsageError(f"{objective.name}: `may_have_zero_gradient` must give a bool per row.")
     return frozenset(row for row, flag in enumerate(hint.tolist()) if flag)
@@ -28,9 +33,9 @@ def skip_backward(loss: Tensor, model_outputs: Sequence[Tensor]) -> bool:
     """If backward would add only zeros to `.grad`, leave `.grad` as it would, and return True."""
     boundary = {output.grad_fn for output in model_outputs}
     if not model_outputs or any(True for _ in _leaves(loss, boundary)):
-        return False  # Some weight is reached in another way, as a value head or a router is.
+        return False  # Some weight is reached in another way, as a value head is.
     grads = torch.autograd.grad(loss, model_outputs, retain_graph=True, allow_unused=True)
-    if torch.cat([loss.new_zeros(1), *(x.flatten() for x in grads if x is not None)]).any():
+    if (used := [x.flatten() for x in grads if x is not None]) and torch.cat(used).any():
         return False
     for weight in _leaves(loss, ()):
         if weight.grad is None:  # An optimizer skips None, but steps by its momentum on zeros.

@@ -13,6 +13,7 @@ from objectives_core.data import part, preprocess
 from objectives_core.data.dataset import TokenDataset
 from objectives_core.data.loader import Loader, Split
 from objectives_core.data.mixture import open_sources
+from objectives_core.distributed.context import DistContext
 from support import metric_values
 from tiny import make_tokenizer
 
@@ -99,3 +100,17 @@ def test_rewards_get_the_columns_of_later_windows_and_never_held_out_rows(train,
     train("grpo", data=data, reward=reward, eval_split=2, **options)
     *trained, held_out = seen
     assert set.union(*trained[:3]) == set.union(*trained[3:]) == set(range(8)) - held_out
+
+
+def test_a_stream_is_read_between_steps_only(train_sft, monkeypatch):
+    """Reading on is a collective, which a rank whose `loss` has raised would never join."""
+    events = []
+
+    class Note(oc.Callback):
+        def record(self, step):
+            events.append("step")
+
+    monkeypatch.setattr(part, "_WINDOW_ROWS", 2)
+    monkeypatch.setattr(DistContext, "require_same", lambda _, __, what: events.append(what))
+    train_sft(data=stream(text), batch_size=2, steps=3, callback=Note)
+    assert events[events.index("step") :] == ["step", "data", "step", "data", "step"]

@@ -6,7 +6,7 @@ import torch
 import objectives_core as oc
 from objectives_core.models import lm_head
 from support import assert_close
-from tiny import COMPLETIONS, PAIRS
+from tiny import COMPLETIONS, PAIRS, make_model, make_tokenizer
 
 ROWS = [row | {"scale": scale} for row, scale in zip(COMPLETIONS, [0, 1, 0, 0, 2], strict=True)]
 
@@ -86,3 +86,12 @@ def test_a_hint_of_another_shape_is_refused(train):
 
     with pytest.raises(oc.UsageError, match="a bool per row"):
         train(Wrong, data=ROWS)
+
+
+def test_a_hint_changes_no_router_loss(train):
+    def run(hint):
+        model = make_model("mixtral", num_local_experts=4, router_aux_loss_coef=0.5)
+        options = {"model": model, "tokenizer": make_tokenizer(), "optimizer": "sgd"}
+        return train(Scaled(hint=hint), hint, data=ROWS, steps=1, **options)
+
+    assert_same(run("right"), run("none"))
