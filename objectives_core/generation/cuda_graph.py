@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -23,9 +23,15 @@ def can_capture(view: ModelView) -> bool:
     return view.runner.fused.has_cuda_graphs and not runs_python
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, as cuBLAS keeps a workspace for each stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
 def capture(forward: Forward, inputs: Sequence[Tensor]) -> Callable[[], Tensor]:
     """Return a function that repeats `forward` on whatever `inputs` then hold."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(inputs[0].device)
     mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     # The warm-up finds a forward that waits for the GPU, as a failed capture is hard to undo.
@@ -36,7 +42,10 @@ def capture(forward: Forward, inputs: Sequence[Tensor]) -> Callable[[], Tensor]:
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with (
+        torch.cuda.stream(stream),  # After a failed capture, `graph` would stay on this stream.
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
         output = forward(*inputs)
 
     def replay() -> Tensor:

@@ -27,7 +27,7 @@ class MetricAccumulator:
         self._sums: dict[_Key, Tensor] = {}
         self._batch_counts: list[dict[_Key, int]] = []
         self._logged: list[tuple[Metrics, int, Mapping[str, int]]] = []
-        self._finite: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._finite: list[tuple[Tensor, list[Tensor], Tensor]] = []
         self._batch_size = 0
         self._metric_names: set[str] | None = None
 
@@ -63,15 +63,15 @@ class MetricAccumulator:
 
     def note_finite(self, total: Tensor, loss: Loss, index: Tensor) -> None:
         """Keep a micro-batch's loss and rows, for `reduce` to name those that are not finite."""
-        per_row = torch.stack([term.per_row.detach() for term in loss_parts(loss)[0]])
-        self._finite.append((total.detach(), per_row, index))
+        terms = [term.per_row.detach() for term in loss_parts(loss)[0]]
+        self._finite.append((total.detach(), terms, index))
 
     def check_finite(self, dist: DistContext) -> None:
         """Raise on every rank if any has a loss that is not finite. This waits for the GPU."""
         bad: list[int] = []
-        for total, per_row, index in self._finite:
+        for total, terms, index in self._finite:
             if not total.isfinite():
-                rows = ~per_row.isfinite().all(0)
+                rows = ~torch.stack([term.cpu() for term in terms]).isfinite().all(0)
                 bad += (index[rows] if rows.any() else index).tolist()
         self._finite.clear()
         if bad := sorted({row for rows in dist.all_gather(bad) for row in rows}):
