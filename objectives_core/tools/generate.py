@@ -10,6 +10,7 @@ from objectives_core.config.settings import EvalSettings, GenerateSettings
 from objectives_core.contract.objective import POLICY, Objective
 from objectives_core.contract.randomness import seed_streams, seed_torch
 from objectives_core.contract.schema import Prompt, Schema
+from objectives_core.contract.sums import has_sampler
 from objectives_core.contract.tokens import TokenSequence, tokens_from_rows
 from objectives_core.data.encoder import ChatSettings, Encoder
 from objectives_core.data.images import slots
@@ -49,6 +50,11 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
     console, device = Console(quiet=True), choose_device(settings.device)
     record = find_record(settings.model) if isinstance(settings.model, str) else None
     objective = _find_objective(settings, record)
+    if has_sampler(objective) and settings.model_fields_set & {"top_p", "top_k", "min_p", "stop"}:
+        console.warn(
+            f"{objective.name} has its own sampler. --top-p, --top-k, --min-p and --stop apply "
+            "only where that decodes token by token."
+        )
     shared = EvalSettings.model_fields.keys() - {"set", "chat"}  # These mean something else there.
     common = {name: value for name, value in settings if name in shared}
     eval_settings = EvalSettings.of(data=None, **common)
@@ -68,15 +74,16 @@ def generate(*, model: Any, prompt: Any, **options: Any) -> str:
         seed_torch(settings.seed, device),
         seed_streams(settings.seed),
     ):
-        (reply,) = objective.generate(
+        replies = objective.generate(
             tokens_from_rows(((sequence,),), grouped=False, device=device),
             models[POLICY],
             max_new_tokens=settings.max_new_tokens,
             temperature=settings.temperature,
-        ).tolist()
+        )
+    (reply,) = replies.tolist()
     if reply and reply[-1] in engine.policy.vocabulary.stop_ids:
         reply = reply[:-1]
-    else:
+    elif models[POLICY].truncated(replies).item():
         limit = "--max-new-tokens" if len(reply) >= settings.max_new_tokens else "--max-length"
         console.warn(f"The reply was cut at {limit}, after {len(reply)} tokens.")
     return decode_reply(spec.tokenizer, sequence.ids.tolist(), reply)

@@ -75,3 +75,11 @@ def test_a_checkpoint_is_told_from_a_model(tmp_path):
     (tmp_path / "checkpoint.json").write_text("{}")
     with pytest.raises(oc.UsageError, match=r"holds no model yet\. Finish it with --resume"):
         oc.generate(model=tmp_path, prompt="a")
+
+
+def test_a_reply_that_ends_on_a_stop_string_was_not_cut(model_folder, capsys):
+    options = {"model": model_folder, "prompt": "Hi", "max_new_tokens": 5}
+    whole = oc.generate(**options)
+    assert "was cut" in capsys.readouterr().err
+    assert len(oc.generate(**options, stop=whole[0])) < len(whole)
+    assert "was cut" not in capsys.readouterr().err
