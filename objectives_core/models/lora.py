@@ -112,7 +112,7 @@ def _lora_options(module: Any, needs: ModelRequirements, options: dict[str, Any]
         excluded += ["out_proj", "dt_proj"]
     if options.get("target_parameters") == ALL_EXPERTS:
         if not (names := [x for x in _expert_weights(module) if not is_frozen(needs, x)]):
-            raise ValueError("it has no fused experts to adapt. Leave out --lora-experts")
+            raise UsageError("This model has no fused experts to adapt. Leave out --lora-experts.")
         options = options | {"target_parameters": names}
     return {
         "peft_type": "LORA",

@@ -135,7 +135,10 @@ def _trainable_policy(
             reference = weights.without_adapter(policy)  # It must have the replicated layers too.
         return policy, reference
     if settings.lora_sizes_given or settings.peft_config:
-        raise UsageError(f"{source.label} has an adapter, whose rank and alpha stay as they are.")
+        raise UsageError(
+            f"{source.label} has an adapter, whose rank and alpha stay as they are, as do its "
+            "target layers. For a new adapter, as with --lora-experts, merge this one first."
+        )
     if source.loaded is not None:
         freezing.thaw(source.loaded)
     policy = load(False)

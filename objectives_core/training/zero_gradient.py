@@ -25,7 +25,10 @@ def skippable_rows(engine: Engine, batch: Schema) -> frozenset[int]:
     if hint is True:
         return frozenset(range(len(batch)))
     if not isinstance(hint, Tensor) or hint.shape != (len(batch),):
-        raise UsageError(f"{objective.name}: `may_have_zero_gradient` must give a bool per row.")
+        raise UsageError(
+            f"{objective.name}: `may_have_zero_gradient` must give one bool, or a tensor of shape "
+            f"[{len(batch)}] with a bool per row."
+        )
     return frozenset(row for row, flag in enumerate(hint.tolist()) if flag)
 
 
