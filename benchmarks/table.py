@@ -8,8 +8,6 @@ PLAIN, PLAIN_BF16 = "plain", "plain-bf16"
 # What this project asks of glibc by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 LEAN = {"micro_batch": 1, "activation_checkpointing": False}
-# By default TRL pads to a multiple of 128 tokens. That spares cuDNN new shapes, but not a CPU.
-UNPADDED: dict[str, Any] = {"pad_to_multiple_of": None}
 # With small pages and prefill in chunks, a group's later requests find its prompt in the cache.
 # On a CPU each request attends to the keys of all that run with it, so few run at a time.
 _PAGES = {"page_size": 16, "num_blocks": 768, "max_batch_tokens": 128, "max_requests_per_batch": 16}
@@ -104,17 +102,11 @@ def variants(**fastest: Any) -> dict[str, Side]:
 
 def sampling_variants(**fastest: Any) -> dict[str, Side]:
     """Micro-batches count completions. Sampling always takes the whole step's at once."""
-    fastest |= UNPADDED
-    sides = variants(**fastest) | tuned("padded", **fastest | {"pad_to_multiple_of": "auto"})
+    sides = variants(**fastest)
     for size in (1, 2, 4, 8):
         sides |= tuned(f"micro-{size}", **fastest | {"micro_batch": size})
-    generate = fastest | {"use_transformers_continuous_batching": False}
-    return (
-        sides
-        | tuned("generate", **generate)
-        | tuned("static-cache", **generate, cache_implementation="static")
-        | tuned("continuous", **fastest | CONTINUOUS)
-    )
+    static = tuned("static-cache", **fastest, cache_implementation="static")
+    return sides | static | tuned("continuous", **fastest | CONTINUOUS)
 
 
 def no_loss(recorded: float) -> float:
@@ -128,11 +120,11 @@ DPO = Benchmark(
     objective="dpo-sigmoid",
     trainer="trl.DPO",
     hyperparameters={"beta": 0.1},
-    tuned=variants(compile_layers=True) | tuned("unpadded", compile_layers=True, **UNPADDED),
+    tuned=variants(compile_layers=True),
     speed_over_tuned=no_loss(2.22),
     memory_of_defaults=0.25,
 )
-RECENT = replace(DPO, file="qa_pairs.jsonl", tuned=variants(**UNPADDED), speed_over_tuned=2.2)
+RECENT = replace(DPO, file="qa_pairs.jsonl", tuned=variants(), speed_over_tuned=2.2)
 GRPO = Benchmark(
     title="GRPO",
     file="gsm8k_train.jsonl",
@@ -189,7 +181,6 @@ BENCHMARKS = {
         DPO,
         title="DPO, dialogues, bf16",
         bf16=True,
-        tuned=variants(compile_layers=True, **UNPADDED) | tuned("padded", compile_layers=True),
         speed_over_tuned=2.2,
         memory_of_defaults=None,
         necessary_share=None,
@@ -237,7 +228,7 @@ BENCHMARKS = {
         prompt_tokens=(500, 800),
         rewards=("length_penalty",),
         batch_size=1,
-        tuned=sampling_variants(micro_batch=2, compile_layers=True, **CONTINUOUS),
+        tuned=sampling_variants(micro_batch=2, compile_layers=True),
         speed_over_tuned=7,
         memory_of_tuned=1,
     ),

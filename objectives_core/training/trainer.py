@@ -282,8 +282,14 @@ def forward_backward(
                 for rows in own:
                     if rows is own[-1]:
                         overlap.expect_last_backward()
-                    may_be_zero = rows[0] in flat
-                    has_grad |= accumulate_grad(engine, context, part, rows, metrics, may_be_zero)
+                    outputs = list[Tensor]() if rows[0] in flat else None
+                    noting = replace(context, model_outputs=outputs)
+                    loss = micro_batch_loss(engine, noting, part, rows, metrics)
+                    has_grad |= loss.requires_grad
+                    if loss.requires_grad and not (outputs and skip_backward(loss, outputs)):
+                        loss = dist.strategy.before_backward(loss)  # FSDP waits for other ranks.
+                        loss.backward()  # Gradient accumulation.
+                    del loss, outputs, noting  # On a CPU, a spent graph fragments freed memory.
             after_backward()
     context.host_copies.deliver()
     if parts and not any(dist.all_gather(has_grad)):
@@ -292,22 +298,6 @@ def forward_backward(
             "inside `loss`: values from `prepare` and from other models are constants."
         )
     return metrics.reduce(dist)
-
-
-def accumulate_grad(
-    engine: Engine,
-    context: StepContext,
-    batch: Schema,
-    rows: list[int],
-    metrics: MetricAccumulator,
-    may_be_zero: bool,
-) -> bool:
-    """Run a micro-batch's forward and backward. Returns whether its loss has a gradient."""
-    outputs = list[Tensor]() if may_be_zero else None
-    loss = micro_batch_loss(engine, replace(context, model_outputs=outputs), batch, rows, metrics)
-    if loss.requires_grad and not (outputs and skip_backward(loss, outputs)):
-        engine.dist.strategy.before_backward(loss).backward()  # FSDP waits for the other ranks.
-    return loss.requires_grad
 
 
 def micro_batch_loss(

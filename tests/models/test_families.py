@@ -166,17 +166,15 @@ def make_multimodal(family, text):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_a_multimodal_checkpoint_trains_on_text(lora, tokenizer, tmp_path):
-    make_multimodal("gemma3", "gemma3_text").save_pretrained(tmp_path)
+@pytest.mark.parametrize("families", [("gemma3", "gemma3_text"), ("llava", "llama")], ids=str)
+def test_a_multimodal_checkpoint_trains_on_text(families, lora, tokenizer, tmp_path):
+    make_multimodal(*families).save_pretrained(tmp_path)
     engine, batch = start("sft", tmp_path, COMPLETIONS, lora=lora)
     nudged(engine.policy.module)
     assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, COMPLETIONS))
 
 
-def test_a_multimodal_checkpoint_is_refused_or_warns_of_what_is_left_out(tmp_path, capsys):
-    make_multimodal("llava", "llama").save_pretrained(tmp_path / "llava")
-    with pytest.raises(oc.UsageError, match="is a 'llava', not a causal language model"):
-        start("sft", tmp_path / "llava", COMPLETIONS)
+def test_a_multimodal_checkpoint_warns_of_what_is_left_out(tmp_path, capsys):
     make_multimodal("llama4", "llama4_text").save_pretrained(tmp_path / "llama4")
     start("sft", tmp_path / "llama4", COMPLETIONS)
     assert "Only the language model" in capsys.readouterr().err
