@@ -22,6 +22,10 @@ class Prefetcher:
         self._places: dict[Hashable, list[int]] = {}
         self._results: Future[list[TokenSequence]] | None = None
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self._places)
+
     def note(self, prompts: Sequence[TokenSequence], options: SampleOptions) -> None:
         self._asked.update((prompt.row, options) for prompt in prompts if prompt.row is not None)
 

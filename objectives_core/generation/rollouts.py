@@ -135,6 +135,8 @@ class RolloutRunner:
         dist, is_training = view.context.dist, view.context.num_updates > 0
         prompts, done = [job.prompt for job in jobs], dict[int, TokenSequence]()
         if is_training:
+            if self.prefetcher.has_started:
+                self.served.write(view)  # For the next batch, while this one's samples still come.
             dist.on_main(partial(self.prefetcher.take, prompts, options, done))
             self.prefetcher.note(prompts, options)
         if dist.on_main(lambda: len(done) < len(jobs)):

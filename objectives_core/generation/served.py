@@ -49,16 +49,25 @@ class ServedPolicy:
             lambda: type(sampler).update_weights is not Sampler.update_weights  # type: ignore[union-attr]
         )
         self._version: int | None = None
+        self._written: tuple[int, Path] | None = None
         self._root: Path | None = None
         self._background: Future[Any] | None = None
 
+    def write(self, policy: ModelView) -> None:
+        """Write this step's weights for `update`. The sampler may still be busy with older ones."""
+        version = policy.context.step
+        if self._takes_weights and (self._written is None or self._written[0] != version):
+            folder = self._dist.on_main(partial(self._new_folder, version))
+            self._save(folder)
+            self._written = version, folder
+
     def update(self, policy: ModelView, prompt: TokenSequence) -> None:
         """Wait until the sampler is idle, and give it the policy's weights if they have changed."""
+        self.write(policy)
         wait([self._background] if self._background else [])
-        if not self._takes_weights or self._version == (version := policy.context.step):
+        if self._written is None or self._written[0] == self._version:
             return
-        folder = self._dist.on_main(partial(self._new_folder, version))
-        self._save(folder)
+        version, folder = self._written
         self._dist.on_main(partial(self._load, folder, version))
         self._version = version
         if problem := self._check.problem(policy, prompt, self._generate_for_all):

@@ -155,7 +155,8 @@ def _save_weights(dist: DistContext, module: Any, dtype: torch.dtype, folder: Pa
             return saving.read_weight(gather(weight))
 
         if adapter_files.has_adapter(module):
-            adapter_files.save_adapter(module, folder, torch.float32, read, beside_base=False)
+            # The sampler has the base. Otherwise peft would ask the hub about it, at every step.
+            adapter_files.save_adapter(module, folder, torch.float32, read, beside_base=True)
         else:
             saving.save_model(module, folder, dtype, read)
 
