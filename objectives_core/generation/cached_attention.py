@@ -65,7 +65,6 @@ class Prefill(AttentionBackend):
     attention: AttentionBackend
     cache: KVCache
     index: Tensor  # [3, cached tokens]: the slot, the position in it, and the place in the row.
-    reads_sinks = True
 
     def attend(self, inputs: AttentionInputs) -> Tensor:
         slots, places, sources = self.index
@@ -87,8 +86,6 @@ class Span(NamedTuple):
 
 class Append(AttentionBackend):
     """Attends for a packed row that holds several new tokens for each of some slots."""
-
-    reads_sinks = True
 
     def __init__(
         self, own: KVCache, prompts: KVCache, spans: list[Span], device: torch.device
@@ -129,8 +126,6 @@ class DecodeStep(AttentionBackend):
     A prompt's rows attend to it together, as one sequence of queries. That result and the one for
     a row's own tokens are then weighted by their log-sum-exp, as in Hydragen (arXiv:2402.05099).
     """
-
-    reads_sinks = True
 
     def __init__(
         self,

@@ -47,7 +47,8 @@ class NativeSampler(Sampler):
             refills = len(batch) < len(waiting) and self._is_static(mixture, waiting)
             pausing = replace(options, pause_at=len(batch) // 2 if refills else 0)
             for row, ids in zip(batch, self._sample(mixture, batch, pausing), strict=True):
-                done |= {row: ids} if row.past is None else {}
+                if row.past is None:  # Or else it was paused.
+                    done[row] = ids
             waiting = [row for row in waiting if row not in done]
         return [Sample(done[r], None, "stop" if options.stops(done[r]) else "length") for r in rows]
 

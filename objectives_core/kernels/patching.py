@@ -190,12 +190,16 @@ def _only_at(forward: Callable[..., Tensor], needed: Tensor, hidden: Tensor) -> 
     return output.new_zeros(*hidden.shape[:2], output.shape[2]).index_copy(1, needed, output)
 
 
+def _active_adapter(layer: Any) -> str | None:
+    """Return the name of a LoRA layer's adapter, if just one applies and it is not merged."""
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    return names[0] if len(names) == 1 and not (layer.disable_adapters or layer.merged) else None
+
+
 def _plain_adapter(linear: Any) -> str | None:
     """Return the active adapter's name if the layer computes just `Wx + b + scale * BAx`."""
-    names = [name for name in linear.active_adapters if name in linear.lora_A]
-    if len(names) != 1 or linear.disable_adapters or linear.merged or linear.lora_variant:
+    if (name := _active_adapter(linear)) is None or linear.lora_variant:
         return None
-    (name,) = names
     dropout, lora_A, lora_B = linear.lora_dropout[name], linear.lora_A[name], linear.lora_B[name]
     if (dropout.training and not isinstance(dropout, nn.Identity)) or not _unpatched(linear):
         return None
@@ -207,10 +211,9 @@ def _expert_adapters(module: Any, dtype: torch.dtype) -> dict[str, tuple[Any, st
     """Return each weight's wrapper and active adapter, if all the nested wrappers are plain."""
     adapters = {}
     while isinstance(module, lora.ParamWrapper):
-        names = [name for name in module.active_adapters if name in module.lora_A]
-        if len(names) != 1 or module.disable_adapters or module.merged or not _untouched(module):
+        if (name := _active_adapter(module)) is None or not _untouched(module):
             return None
-        adapters[module.parameter_name], module = (module, names[0]), module.base_layer
+        adapters[module.parameter_name], module = (module, name), module.base_layer
     supported = _untouched(module) and lora_experts.is_supported(module, dtype)
     return (
         adapters if supported and adapters.keys() <= {*lora_experts.weight_names(module)} else None

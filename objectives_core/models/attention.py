@@ -104,19 +104,16 @@ class AttentionBackend(ABC):
     """Computes attention for one forward pass. It reaches the layers as a forward keyword."""
 
     calls = 0
-    reads_sinks = False
     segments: Sequence[Segment] | None = None
     """The row's prefix tree, if it holds whole sequences. Recurrent layers need it."""
 
     @abstractmethod
     def attend(self, inputs: AttentionInputs) -> Tensor:
-        """Return `[1, tokens, heads, head_dim]`."""
+        """Return `[1, tokens, heads, head_dim]`, with the soft cap or sinks of `inputs`."""
 
 
 class SegmentAttention(AttentionBackend):
     """One SDPA call per segment: its queries attend to the keys on its path in the prefix tree."""
-
-    reads_sinks = True
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self.segments = segments
@@ -262,7 +259,7 @@ def attention_forward(
     for name, argument in kwargs.items():
         if isinstance(argument, Tensor) and name not in HARMLESS_TENSORS:
             raise NotSupported(f"its attention takes an extra input, `{name}`")
-    if s_aux is not None and (softcap is not None or not attention_backend.reads_sinks):
+    if s_aux is not None and softcap is not None:
         raise NotSupported("its attention has sinks")
     inputs = AttentionInputs(query, key, value, attention_mask, scaling, softcap, s_aux)
     output = attention_backend.attend(inputs)

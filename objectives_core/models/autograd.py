@@ -1,10 +1,11 @@
-"""Guard the hand-written backward passes, none of which can be differentiated again."""
+"""Guard the hand-written backward passes, and find what a backward pass would reach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import wraps
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from objectives_core.errors import UsageError
 
@@ -32,3 +33,17 @@ def first_order_only(backward: Backward) -> Backward:
         return backward(*args)
 
     return guarded  # type: ignore[return-value]
+
+
+def graph_leaves(output: Tensor, stop_at: Container[Any] = ()) -> Iterator[Tensor]:
+    """Yield each tensor that backward would give a gradient, without passing these nodes."""
+    stack: list[Any] = [output.grad_fn]
+    seen: set[Any] = {None}
+    while stack:
+        if (node := stack.pop()) in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            yield node.variable
+        elif node not in stop_at:
+            stack += [following for following, _ in node.next_functions]

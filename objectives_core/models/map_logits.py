@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from objectives_core.errors import UsageError
-from objectives_core.models.autograd import first_order_only
+from objectives_core.models.autograd import first_order_only, graph_leaves
 from objectives_core.models.lm_head import LMHead, chunk_slices
 
 # About how many chunk-sized tensors the function creates, which autograd saves for backward.
@@ -153,12 +153,4 @@ class _PrecomputedGrad(torch.autograd.Function):
 
 def _depends_only_on(result: Tensor, leaves: Sequence[Tensor]) -> bool:
     """Return False if `result` also needs a gradient for another tensor, such as a captured one."""
-    stack, seen = [result.grad_fn], set()
-    while stack:
-        if (node := stack.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable") and not any(node.variable is leaf for leaf in leaves):
-            return False
-        stack += [parent for parent, _ in node.next_functions]
-    return True
+    return all(any(found is leaf for leaf in leaves) for found in graph_leaves(result))

@@ -27,7 +27,6 @@ class _Continuation(AttentionBackend):
     cache: dict[int, list[Tensor]]
     kept: int
     mask: Tensor
-    reads_sinks = True
 
     def attend(self, inputs: AttentionInputs) -> Tensor:
         states = [inputs.key, inputs.value]

@@ -4,8 +4,7 @@ An objective only hints at such rows. What decides is the loss's gradient with r
 model's outputs, which costs almost nothing.
 """
 
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from objectives_core.contract.objective import zero_gradient_hint
 from objectives_core.contract.schema import Schema
 from objectives_core.errors import UsageError
+from objectives_core.models.autograd import graph_leaves
 from objectives_core.training.engine import Engine
 
 
@@ -35,25 +35,12 @@ def skippable_rows(engine: Engine, batch: Schema) -> frozenset[int]:
 def skip_backward(loss: Tensor, model_outputs: Sequence[Tensor]) -> bool:
     """If backward would add only zeros to `.grad`, leave `.grad` as it would, and return True."""
     boundary = {output.grad_fn for output in model_outputs}
-    if not model_outputs or any(True for _ in _leaves(loss, boundary)):
+    if not model_outputs or any(True for _ in graph_leaves(loss, boundary)):
         return False  # Some weight is reached in another way, as a value head is.
     grads = torch.autograd.grad(loss, model_outputs, retain_graph=True, allow_unused=True)
     if (used := [x.flatten() for x in grads if x is not None]) and torch.cat(used).any():
         return False
-    for weight in _leaves(loss, ()):
+    for weight in graph_leaves(loss):
         if weight.grad is None:  # An optimizer skips None, but steps by its momentum on zeros.
             weight.grad = torch.zeros_like(weight)
     return True
-
-
-def _leaves(loss: Tensor, stop_at: Container[Any]) -> Iterator[Tensor]:
-    """Yield each tensor that backward would give a gradient, without passing these nodes."""
-    stack: list[Any] = [loss.grad_fn]
-    seen = {None, loss.grad_fn}
-    while stack:
-        if hasattr(node := stack.pop(), "variable"):
-            yield node.variable
-        elif node not in stop_at:
-            fresh = {following for following, _ in node.next_functions} - seen
-            seen |= fresh
-            stack += fresh
