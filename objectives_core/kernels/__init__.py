@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from objectives_core.kernels import cpu_allocator
+from objectives_core.kernels import cpu_allocator, cpu_matmul
 from objectives_core.kernels.cpu_attention import BlockwiseAttention
 from objectives_core.kernels.patching import PatchableModules
 from objectives_core.kernels.varlen_attention import KERNELS, WINDOW_KERNELS, Kernel, SeqLens
@@ -48,6 +48,9 @@ class _Kernels(FusedOps):
 
     def new_empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return cpu_allocator.empty(like, *shape)
+
+    def matmul(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        return cpu_matmul.matmul(left, right, out)
 
     def tuned_allocator(self) -> AbstractContextManager[None]:
         return cpu_allocator.keep_freed_memory(self.device)

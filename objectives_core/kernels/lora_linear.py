@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from objectives_core.kernels.cpu_allocator import empty
+from objectives_core.kernels.cpu_matmul import add_matmul_, matmul
 from objectives_core.models.autograd import first_order_only
 from objectives_core.models.compact import stored
 from objectives_core.models.quantized import dequantize_4bit, dequantize_rows, linear_4bit
@@ -44,11 +44,13 @@ class LoRALinear(NamedTuple):
         """Add `grad_output @ weight` to `total`, in place if there is one."""
         if not self.is_tiled:
             weight = self.dense_weight()
-            return grad_output @ weight if total is None else total.addmm_(grad_output, weight)
+            if total is None:
+                return matmul(grad_output, weight)
+            return add_matmul_(total, grad_output, weight)
         shape = len(grad_output), self.weight.quant_state.shape[1]
         tiles = grad_output.new_zeros(shape, dtype=torch.float32)  # bf16 would round each sum.
         for rows, tile in dequantize_rows(self.weight, _TILE_ELEMENTS):
-            tiles += grad_output[:, rows] @ tile.to(self.dtype)
+            tiles += matmul(grad_output[:, rows], tile.to(self.dtype))
         return tiles.to(self.dtype) if total is None else total.add_(tiles)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -57,17 +59,14 @@ class LoRALinear(NamedTuple):
             output = empty(x, len(x), self.weight.quant_state.shape[0])
             for rows, tile in dequantize_rows(self.weight, _TILE_ELEMENTS):
                 bias = None if self.bias is None else self.bias[rows]
-                output[:, rows] = linear(x, tile.to(self.dtype), bias)
+                output[:, rows] = _linear(x, tile.to(self.dtype), bias)
         elif hasattr(self.weight, "quant_state"):
             output = linear_4bit(x, self.weight, self.bias)
-        elif self.bias is None:
-            output = torch.mm(x, self.dense_weight().T, out=empty(x, len(x), len(self.weight)))
         else:
-            output = empty(x, len(x), len(self.weight))
-            torch.addmm(self.bias, x, self.dense_weight().T, out=output)
+            output = _linear(x, self.dense_weight(), self.bias, empty(x, len(x), len(self.weight)))
         if self.lora_A is None or self.lora_B is None:
             return output, None
-        lora_hidden = linear(x, self.lora_A)
+        lora_hidden = matmul(x, self.lora_A.T)
         return output.addmm_(lora_hidden, self.lora_B.T, alpha=self.scale), lora_hidden
 
     def merge_lora(self) -> "LoRALinear":
@@ -81,6 +80,10 @@ class LoRALinear(NamedTuple):
         return LoRALinear(self.dtype, weight, None if self.bias is None else self.bias.clone())
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    return matmul(x, weight.T, out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+
+
 class DecodeLinear(LoRALinear):
     """A `LoRALinear` for the few tokens of a decoding step. The output may be non-contiguous."""
 
@@ -88,7 +91,7 @@ class DecodeLinear(LoRALinear):
         is_small = x.is_cpu and len(x) <= _MAX_DECODE_TOKENS and x.dtype == torch.float32
         if not is_small or self.bias is not None or hasattr(self.weight, "quant_state"):
             return super().__call__(x)
-        output = self.dense_weight() @ x.T
+        output = matmul(self.dense_weight(), x.T)
         if self.lora_A is not None and self.lora_B is not None:
             output.addmm_(self.lora_B, self.lora_A @ x.T, alpha=self.scale)
         return output.T, None
@@ -163,11 +166,12 @@ def linear_backward(
         grad_input = layer.add_grad_input(grad_output, grad_input)
         grad_A = grad_B = None
         if layer.lora_A is not None and layer.lora_B is not None:
-            grad_lora_hidden = (grad_output @ layer.lora_B).mul_(layer.scale)
+            grad_lora_hidden = matmul(grad_output, layer.lora_B).mul_(layer.scale)
             grad_input.addmm_(grad_lora_hidden, layer.lora_A)
-            grad_A = grad_lora_hidden.T @ x if needs_grad.lora_A else None
-            grad_B = grad_output.T @ (lora_hidden * layer.scale) if needs_grad.lora_B else None
-        grad_weight = grad_output.T @ x if needs_grad.weight else None
+            grad_A = matmul(grad_lora_hidden.T, x) if needs_grad.lora_A else None
+            scaled = lora_hidden * layer.scale
+            grad_B = matmul(grad_output.T, scaled) if needs_grad.lora_B else None
+        grad_weight = matmul(grad_output.T, x) if needs_grad.weight else None
         grad_bias = grad_output.sum(0) if needs_grad.bias else None
         grad_fields += [None, grad_weight, grad_bias, grad_A, grad_B, None]
     return grad_input, grad_fields

@@ -49,6 +49,9 @@ class FusedOps:
     def new_empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)
 
+    def matmul(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.mm(left, right, out=out)
+
     def tuned_allocator(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -15,6 +15,8 @@ from objectives_core.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
+# Enough for the shapes of one micro-batch, which every layer repeats.
+_ONEDNN_CACHE_CAPACITY = 128
 # A smaller matmul speedup is lost to casts and to the operations that stay in float32.
 _BF16_MIN_SPEEDUP = 1.5
 
@@ -28,6 +30,16 @@ def choose_device(requested: str) -> torch.device:
     elif requested == "auto" and torch.backends.mps.is_available():
         warn_runs_on_cpu("mps")
     return torch.device("cuda" if requested == "cuda" else "cpu")
+
+
+def limit_onednn_caches() -> None:
+    """Call before the first matmul on a CPU, which is when oneDNN and torch read these.
+
+    Each keeps 1,024 kernels, one per shape. As token counts hardly repeat, those would fill half a
+    gigabyte, and fragment as much again.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_ONEDNN_CACHE_CAPACITY))
 
 
 def warn_runs_on_cpu(device_type: str) -> None:

@@ -69,6 +69,7 @@ class LMHead:
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
     new_empty: Callable[..., Tensor] = Tensor.new_empty
+    matmul: Callable[..., Tensor] = torch.mm
     dtype: torch.dtype = torch.float32
     """Of the matmuls."""
 
@@ -107,7 +108,7 @@ class LMHead:
         output = self.new_empty(hidden, (len(hidden), len(self.weight)))
         for start in range(0, len(self.weight), _CPU_TILE):
             tile = slice(start, start + _CPU_TILE)
-            torch.mm(hidden, self.weight[tile].to(self.dtype).T, out=output[:, tile])
+            self.matmul(hidden, self.weight[tile].to(self.dtype).T, out=output[:, tile])
         return output if self.bias is None else output.add_(self.bias)
 
     def logits(self, output: Tensor) -> Tensor:
@@ -117,12 +118,13 @@ class LMHead:
         if self.weight is None:
             return grad_output
         grad_output = grad_output.to(self.dtype)
-        if self.weight.dtype == self.dtype:
+        in_tiles = grad_output.is_cpu and self.dtype == torch.float32  # bf16 would round each sum.
+        if self.weight.dtype == self.dtype and not in_tiles:
             return grad_output @ self.weight
         size = _CPU_TILE if grad_output.is_cpu else CHUNK_LOGITS["cuda"] // self.weight.shape[1]
         grad_input = grad_output.new_zeros(len(grad_output), self.weight.shape[1])
         for grad, tile in zip(grad_output.split(size, 1), self.weight.split(size), strict=True):
-            grad_input.addmm_(grad, tile.to(self.dtype))
+            grad_input += self.matmul(grad, tile.to(self.dtype))
         return grad_input
 
     def logprobs(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:

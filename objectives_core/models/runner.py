@@ -222,7 +222,9 @@ class Runner:
         transform = self.plan.logit_transform.with_temperature(temperature)
         if is_sharded(linear.weight):  # Under FSDP, any forward gathers the head.
             self._run_one_token()
-        return LMHead(stored(linear.weight), linear.bias, transform, self.fused.new_empty)
+        return LMHead(
+            stored(linear.weight), linear.bias, transform, self.fused.new_empty, self.fused.matmul
+        )
 
     def _forward_groups(
         self, sequences: Sequence[TokenSequence]

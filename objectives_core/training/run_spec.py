@@ -45,7 +45,7 @@ from objectives_core.data.terms import TermDataset, data_by_terms, open_by_terms
 from objectives_core.distributed.context import DistContext
 from objectives_core.episodes.spec import EpisodeSpec
 from objectives_core.errors import UsageError
-from objectives_core.models.hardware import choose_device
+from objectives_core.models.hardware import choose_device, limit_onednn_caches
 from objectives_core.models.hub import Hub
 from objectives_core.models.processor import check_same_pixels, find_processor, image_token_id
 from objectives_core.models.source import (
@@ -88,6 +88,8 @@ class Process:
     def start(cls, settings: EvalSettings, *, silent: bool = False) -> "Process":
         """Pick the device, and join the other ranks if there are any."""
         device = choose_device(settings.device)
+        if device.type == "cpu":
+            limit_onednn_caches()
         dist = DistContext.join(device)
         return cls(Console(settings.quiet, silent=silent or not dist.is_main), device, dist)
 
