@@ -12,6 +12,7 @@ from processes import measure, with_inputs
 from table import BENCHMARKS, OURS
 
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::matmul", "aten::linear"}
+_PRODUCTS |= {"aten::bmm", "mkldnn::_linear_pointwise"}
 
 
 def seconds_by_operation(profile: Any) -> dict[str, float]:
@@ -19,7 +20,7 @@ def seconds_by_operation(profile: Any) -> dict[str, float]:
     events = profile.profiler.kineto_results.events()
     found, busy_until = defaultdict[str, float](float), 0
     for event in sorted(events, key=lambda each: (each.start_ns(), -each.duration_ns())):
-        if event.name().startswith("aten::") and event.start_ns() >= busy_until:
+        if event.name().startswith(("aten::", "mkldnn::")) and event.start_ns() >= busy_until:
             found[event.name()] += event.duration_ns() / 1e9
             busy_until = event.start_ns() + event.duration_ns()
     return dict(found)

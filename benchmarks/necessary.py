@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from objectives_core.contract.tokens import sequences_of
+from objectives_core.kernels.cpu_matmul import matmul
 from table import Benchmark
 
 Scored = tuple[list[int], list[int]]
@@ -27,10 +28,10 @@ def product_rate(device: str, dtype: torch.dtype) -> float:
     """Operations per second in a product that is large enough to reach the full rate."""
     rows, width = (8192, 8192) if device == "cuda" else (1024, 1024)
     left, right = (torch.randn(n, width, dtype=dtype, device=device) for n in (rows, width))
-    result, seconds = left @ right, list[float]()
+    seconds = list[float]()
     while len(seconds) < 3 or sum(seconds) < 0.5:
         start = time.perf_counter()
-        torch.mm(left, right, out=result)[0, 0].item()
+        matmul(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * rows * width**2 / statistics.median(seconds)
 

@@ -27,6 +27,7 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 from hints import Hints, with_templates
 from job import Job
+from objectives_core.kernels.cpu_matmul import prefers_onednn
 from objectives_online.scoring import final_answer, length_penalty
 from side import Entrant
 from table import BENCHMARKS
@@ -147,6 +148,9 @@ def main() -> None:
     job, options = entrant.job, entrant.options
     micro_batch = options.pop("micro_batch", job.batch_size)
     dtype = torch.bfloat16 if options.setdefault("bf16", False) else torch.float32
+    if options.pop("onednn", False) and prefers_onednn():
+        # This permits bf16 products, but with no AMX it only moves float32 ones from MKL to oneDNN.
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     loading = {"dtype": dtype, "attn_implementation": options.pop("attention", None)}
     if options.pop("nf4", False):
         loading["device_map"] = job.device

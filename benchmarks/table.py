@@ -7,7 +7,9 @@ OURS, AUTO, TUNED, DEFAULTS = "objectives", "auto", "tuned", "defaults"
 PLAIN, PLAIN_BF16 = "plain", "plain-bf16"
 # What this project asks of glibc by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-LEAN = {"micro_batch": 1, "activation_checkpointing": False}
+LEAN = {"micro_batch": 1, "activation_checkpointing": False, "onednn": True}
+# With oneDNN's matmuls, compiled eager attention is faster than SDPA's kernel, which stays on MKL.
+COMPILED: dict[str, Any] = {"compile_layers": True, "attention": "eager"}
 # With small pages and prefill in chunks, a group's later requests find its prompt in the cache.
 # On a CPU each request attends to the keys of all that run with it, so few run at a time.
 _PAGES = {"page_size": 16, "num_blocks": 768, "max_batch_tokens": 128, "max_requests_per_batch": 16}
@@ -94,8 +96,10 @@ def variants(**fastest: Any) -> dict[str, Side]:
         # Larger matrix products, at the price of padding.
         | tuned("micro-2", **fastest | {"micro_batch": 2, "by_length": True})
         | tuned("eager", **fastest | {"attention": "eager"})
+        | tuned("sdpa", **fastest | {"attention": "sdpa"})
         | tuned("compiled", **fastest | {"compile_layers": False, "torch_compile": True})
         | tuned("compiled-layers", **fastest | {"compile_layers": True})
+        | tuned("mkl", **fastest | {"onednn": False})
         | tuned("uncompiled", **fastest | {"compile_layers": False})
     )
 
@@ -120,7 +124,7 @@ DPO = Benchmark(
     objective="dpo-sigmoid",
     trainer="trl.DPO",
     hyperparameters={"beta": 0.1},
-    tuned=variants(compile_layers=True),
+    tuned=variants(**COMPILED),
     speed_over_tuned=no_loss(2.22),
     memory_of_defaults=0.25,
 )
@@ -133,7 +137,7 @@ GRPO = Benchmark(
     hyperparameters={"num_generations": 8},
     max_new_tokens=64,
     rewards=("final_answer", "length_penalty"),
-    tuned=sampling_variants(micro_batch=4),
+    tuned=sampling_variants(micro_batch=4, **COMPILED),
     speed_over_tuned=3.5,
     necessary_share=None,
 )
@@ -181,6 +185,7 @@ BENCHMARKS = {
         DPO,
         title="DPO, dialogues, bf16",
         bf16=True,
+        tuned=variants(compile_layers=True),
         speed_over_tuned=2.2,
         memory_of_defaults=None,
         necessary_share=None,
@@ -191,7 +196,7 @@ BENCHMARKS = {
         objective="reward",
         trainer="trl.Reward",
         score_head=True,
-        tuned=variants(compile_layers=True),
+        tuned=variants(**COMPILED),
         speed_over_tuned=1.8,
         memory_of_defaults=0.6,
     ),
@@ -201,7 +206,7 @@ BENCHMARKS = {
         objective="sft",
         trainer="trl.SFT",
         # `packing` moves rows between steps, which makes it another job. These pack within a step.
-        tuned=variants(compile_layers=True)
+        tuned=variants(**COMPILED)
         | tuned("padding-free-2", micro_batch=2, padding_free=True)
         | tuned("padding-free-4", micro_batch=4, padding_free=True)
         | tuned("padding-free-8", micro_batch=8, padding_free=True),
@@ -216,7 +221,7 @@ BENCHMARKS = {
         hyperparameters={"lmbda": 0.0, "beta": 0.5, "temperature": 1.0},
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
-        tuned=variants(compile_layers=True),
+        tuned=variants(**COMPILED),
         speed_over_tuned=1.5,
         memory_of_defaults=0.5,
     ),
@@ -227,8 +232,8 @@ BENCHMARKS = {
         file="qa_pairs.jsonl",
         prompt_tokens=(500, 800),
         rewards=("length_penalty",),
-        batch_size=1,
-        tuned=sampling_variants(micro_batch=2, compile_layers=True),
+        batch_size=4,
+        tuned=sampling_variants(micro_batch=2, **COMPILED),
         speed_over_tuned=7,
         memory_of_tuned=1,
     ),
@@ -239,7 +244,6 @@ BENCHMARKS = {
         max_new_tokens=16,
         rewards=(),
         batch_size=2,
-        tuned=sampling_variants(micro_batch=4, compile_layers=True),
         speed_over_tuned=4,
     ),
 }
