@@ -61,11 +61,11 @@ class Watcher(oc.Callback):
 def main() -> None:
     entrant = Entrant()
     job, options, benchmark = entrant.job, entrant.options, BENCHMARKS[entrant.job.benchmark]
-    hyperparameters = benchmark.hyperparameters
+    hyperparameters = benchmark.hyperparameters | options.pop("set", {})
     if benchmark.max_new_tokens:
         budget = benchmark.turns * benchmark.max_new_tokens
         hyperparameters = hyperparameters | {"max_new_tokens": budget}
-        options["reward"] = list(benchmark.rewards)
+        options.setdefault("reward", list(benchmark.rewards))
         ModelView.sample = entrant.as_sampling(ModelView.sample)  # type: ignore[method-assign]
     if job.device == "cuda":
         # So that a step's seconds cover the update, which the GPU may still be making.
