@@ -16,6 +16,8 @@ from report import Figure
 from table import BENCHMARKS, Side
 
 STEPS, LEAST_GAIN = 5, 1.1
+# This model seldom answers rightly, so most groups have no advantage.
+ONLY_CORRECTNESS: dict[str, Any] = {"reward": "final_answer"}
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,17 @@ TRIALS = {
     "qwen3.5": Trial("dpo-qwen3.5", 1, ["the fused delta net", "carried state", "packing"]),
     "gpt-oss": Trial("dpo-gpt-oss", 2, ["low-rank expert LoRA", "packing"]),
     "shared-prompts": Trial("grpo-long-prompts", 2, ["shared prompts"], only_sampling=True),
+    "whole-groups": Trial("grpo-long-prompts", 2, ["whole groups"]),
     # Completions of one sentence differ in length, and the KV cache holds two groups of the eight.
     "refill": Trial(
         "grpo",
         8,
         ["refilling"],
-        always_without=["room for all rows"],
-        options={"set": {"stop": ["."]}, "reward": "final_answer"},
+        always_without=["a large KV cache"],
+        options=ONLY_CORRECTNESS | {"set": {"stop": ["."]}},
         only_sampling=True,
     ),
-    # This model seldom answers rightly, so most groups have no advantage.
-    "zero-gradient": Trial(
-        "grpo", 2, ["skipping zero gradients"], options={"reward": "final_answer"}
-    ),
+    "zero-gradient": Trial("grpo", 2, ["skipping zero gradients"], options=ONLY_CORRECTNESS),
 }
 
 

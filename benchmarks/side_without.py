@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -26,16 +26,17 @@ def sample_to_the_end(decoder: Any, requests: Any, options: Any) -> Any:
     return _sample(decoder, requests, replace(options, pause_at=0))
 
 
-PATCHES: dict[str, tuple[str, Callable[..., Any]]] = {
+PATCHES: dict[str, tuple[str, object]] = {
     "oneDNN": ("kernels.cpu_matmul.prefers_onednn", lambda: False),
     "the fused delta net": ("kernels.delta_net.is_delta_net", lambda _: False),
     "carried state": ("models.verify.self_check._add_carried_state", lambda _, plan: (plan, [])),
     "low-rank expert LoRA": ("kernels.lora_experts.is_supported", lambda *_: False),
     "packing": ("models.verify.self_check.packing_obstacle", lambda _: "it is turned off"),
     "shared prompts": ("generation.kv_cache.StaticKVCacheDecoder.start", start_with_copies),
+    "whole groups": ("models.runner.Runner.recomputes", False),
     "refilling": ("generation.sampling.sample", sample_to_the_end),
     "skipping zero gradients": ("training.trainer.skippable_rows", lambda *_: frozenset()),
-    "room for all rows": ("generation.sampler._budget", lambda _: 1500),
+    "a large KV cache": ("generation.sampler._budget", lambda _: 1500),
 }
 
 if __name__ == "__main__":

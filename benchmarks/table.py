@@ -232,7 +232,7 @@ BENCHMARKS = {
         file="qa_pairs.jsonl",
         prompt_tokens=(500, 800),
         rewards=("length_penalty",),
-        batch_size=4,
+        batch_size=2,
         tuned=sampling_variants(micro_batch=2, **COMPILED),
         speed_over_tuned=7,
         memory_of_tuned=1,

@@ -1,7 +1,7 @@
 """Sequence packing and prefix sharing for a forward pass, and splitting rows by a token budget."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,12 +119,26 @@ def split_by_budget(
 
 
 def split_across_ranks(
-    world_size: int, rows: Sequence[Sequence[TokenSequence]], layout: Layout, budget: int
+    world_size: int,
+    rows: Sequence[Sequence[TokenSequence]],
+    layout: Layout,
+    budget: int,
+    *,
+    recomputes: bool = False,
 ) -> list[list[list[int]]]:
-    """Balance the rows' tokens over the ranks, and return each rank's `split_by_budget`."""
+    """Balance the rows' tokens over the ranks, and return each rank's `split_by_budget`.
+
+    If backward `recomputes` what is over the budget, a group may exceed it by a long shared prompt.
+    """
     sizes = [count_tokens(row, layout) for row in rows]
+
+    def max_tokens(prompt: int) -> int:
+        # From half the budget on, running a prompt again costs over twice what recomputing does.
+        limit = budget + prompt if recomputes and 2 * prompt > budget else budget
+        return min(limit, -(-sum(sizes) // world_size))
+
     if layout is Layout.TREE:
-        bundles = _bundle_by_prompt(rows, sizes, min(budget, -(-sum(sizes) // world_size)))
+        bundles = _bundle_by_prompt(rows, sizes, max_tokens)
     else:
         bundles = [_Bundle([row], size) for row, size in enumerate(sizes)]
     bins = balance_load([bundle.tokens for bundle in bundles], world_size)
@@ -152,7 +166,7 @@ class _Bundle:
 
 
 def _bundle_by_prompt(
-    rows: Sequence[Sequence[TokenSequence]], sizes: list[int], max_tokens: int
+    rows: Sequence[Sequence[TokenSequence]], sizes: list[int], max_tokens: Callable[[int], int]
 ) -> list[_Bundle]:
     """Keep rows with one prompt, such as a group of rollouts, together so that it runs once."""
     bundles: list[_Bundle] = []
@@ -161,7 +175,7 @@ def _bundle_by_prompt(
         is_causal = row and not row[0].custom_mask
         prompt = row[0].content[: row[0].scored[0]] if is_causal else np.empty(0)
         bundle = open_bundles.get(prompt.tobytes()) if len(prompt) > 1 else None
-        if bundle is not None and bundle.tokens + size - len(prompt) <= max_tokens:
+        if bundle is not None and bundle.tokens + size - len(prompt) <= max_tokens(len(prompt)):
             bundle.rows.append(index)
             bundle.tokens += size - len(prompt)
         else:

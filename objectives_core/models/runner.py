@@ -105,6 +105,11 @@ class Runner:
         """The weight of a mixture of experts' load-balancing loss, or 0."""
         return _router_loss_weight(self.module.config)
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether a forward over the token budget keeps only a budget's worth of activations."""
+        return self.runtime.checkpointing != "off" and bool(self.layers)
+
     def __call__(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return each sequence's log-probs, float32 `[scored tokens]`."""
         logprobs = self.logprobs(self.forward_backbone(sequences), temperature=1.0)

@@ -153,12 +153,15 @@ class Engine:
 
         No micro-batch mixes the rows `apart` with others.
         """
-        rows, layout = sequences_by_row(batch), self.policy.runner.plan.layout
+        rows, runner = sequences_by_row(batch), self.policy.runner
+        layout, recomputes = runner.plan.layout, runner.recomputes
         by_rank: list[list[list[int]]] = [[] for _ in range(self.dist.world_size)]
         for numbers in (sorted(apart), [n for n in range(len(rows)) if n not in apart]):
             chosen = [rows[number] for number in numbers]
-            split = split_across_ranks(len(by_rank), chosen, layout, token_budget) if chosen else ()
-            for own, groups in zip(by_rank, split, strict=False):
+            split = split_across_ranks(
+                len(by_rank), chosen, layout, token_budget, recomputes=recomputes
+            )
+            for own, groups in zip(by_rank, split, strict=True):
                 own += [[numbers[n] for n in group] for group in groups]
         return by_rank
 

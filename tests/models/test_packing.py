@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
+import plain
 from objectives_core.contract.tokens import TokenSequence
 from objectives_core.models.fused_ops import FusedOps
 from objectives_core.models.lm_head import LogitTransform
@@ -16,8 +17,8 @@ from objectives_core.models.packing import (
     split_by_budget,
 )
 from objectives_core.models.runner import ExecutionPlan, Runner, RuntimeConfig
-from support import assert_close, start
-from tiny import make_model
+from support import assert_close, assert_matches, start
+from tiny import make_model, nudged
 
 MODEL = make_model("mistral", sliding_window=5)
 
@@ -104,3 +105,47 @@ def test_ranks_are_balanced_by_tokens_not_rows():
         sequences = [rows[row][0] for micro_batch in micro_batches for row in micro_batch]
         tokens_by_rank.append(count_tokens(sequences, Layout.TREE))
     assert tokens_by_rank == [90, 90]
+
+
+def group_of_four(prompt, completion):
+    """Each completion adds that many tokens to a forward pass."""
+    scored = range(prompt, prompt + completion + 1)
+    return [[TokenSequence.of([1] * prompt + [n] * len(scored), scored)] for n in range(2, 6)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "ranks", "recomputes", "sizes"),
+    [
+        (60, 25, 1, True, [4]),
+        (300, 25, 1, True, [4]),
+        (60, 26, 1, True, [3, 1]),
+        (50, 25, 1, True, [2, 2]),
+        (60, 25, 1, False, [1, 1, 1, 1]),
+        (60, 25, 4, True, [1, 1, 1, 1]),
+    ],
+)
+def test_a_long_shared_prompt_is_not_counted(prompt, completion, ranks, recomputes, sizes):
+    rows = group_of_four(prompt, completion)
+    by_rank = split_across_ranks(ranks, rows, Layout.TREE, 100, recomputes=recomputes)
+    assert [len(group) for groups in by_rank for group in groups] == sizes
+
+
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_a_group_over_the_budget_is_exact_and_keeps_less(kernels, tokenizer):
+    rows = [{"prompt": "Tell me. " * 7, "completion": letter * 14} for letter in "abcd"]
+
+    def saved_bytes(**options):
+        model, sizes = make_model(num_hidden_layers=8), []
+        engine, batch = start("sft", model, rows, lora=True, kernels=kernels, **options)
+        assert engine.engine.split_batch(batch, options["token_budget"]) == [[[0, 1, 2, 3]]]
+        nudged(engine.policy.module)
+        assert_matches(engine, batch, lambda m: plain.loss("sft", m, None, tokenizer, rows))
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.nbytes) or x, lambda x: x
+        ):
+            engine.accumulate(batch, step=1)
+        return sum(sizes)
+
+    assert saved_bytes(token_budget=64) < 0.8 * saved_bytes(token_budget=999)
+    engine, batch = start("sft", make_model(), rows, token_budget=64, gradient_checkpointing="off")
+    assert len(engine.engine.split_batch(batch, 64)[0]) == 4
