@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -16,6 +17,7 @@ from report import Figure
 from table import BENCHMARKS, Side
 
 STEPS, LEAST_GAIN = 5, 1.1
+_CACHE_IS_EXACT = "objectives_core.models.pattern_cache.PatternCache.is_exact"
 # This model seldom answers rightly, so most groups have no advantage.
 ONLY_CORRECTNESS: dict[str, Any] = {"reward": "final_answer"}
 
@@ -84,7 +86,7 @@ def block_diffusion() -> bool:
     seconds: dict[bool, list[float]] = {True: [], False: []}
     prompt = "Tom has three apples, and he buys two more. " * 12
     for cached in [True, False] * (STEPS + 1):
-        with patch("objectives_core.models.pattern_cache.PatternCache.is_exact", cached):
+        with nullcontext() if cached else patch(_CACHE_IS_EXACT, False):
             start = time.perf_counter()
             oc.generate(
                 model=MODEL,

@@ -148,9 +148,12 @@ def main() -> None:
     job, options = entrant.job, entrant.options
     micro_batch = options.pop("micro_batch", job.batch_size)
     dtype = torch.bfloat16 if options.setdefault("bf16", False) else torch.float32
-    if options.pop("onednn", False) and prefers_onednn():
+    is_cpu_float32 = job.device == "cpu" and dtype == torch.float32
+    if options.pop("onednn", False) and is_cpu_float32 and prefers_onednn():
         # This permits bf16 products, but with no AMX it only moves float32 ones from MKL to oneDNN.
         torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+        if options.get("compile_layers"):  # Then it beats SDPA's kernel, which stays on MKL.
+            options.setdefault("attention", "eager")
     loading = {"dtype": dtype, "attn_implementation": options.pop("attention", None)}
     if options.pop("nf4", False):
         loading["device_map"] = job.device

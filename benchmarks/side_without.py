@@ -33,7 +33,7 @@ PATCHES: dict[str, tuple[str, object]] = {
     "low-rank expert LoRA": ("kernels.lora_experts.is_supported", lambda *_: False),
     "packing": ("models.verify.self_check.packing_obstacle", lambda _: "it is turned off"),
     "shared prompts": ("generation.kv_cache.StaticKVCacheDecoder.start", start_with_copies),
-    "whole groups": ("models.runner.Runner.recomputes", False),
+    "whole groups": ("models.runner.Runner.exceeds_budget_safely", False),
     "refilling": ("generation.sampling.sample", sample_to_the_end),
     "skipping zero gradients": ("training.trainer.skippable_rows", lambda *_: frozenset()),
     "a large KV cache": ("generation.sampler._budget", lambda _: 1500),

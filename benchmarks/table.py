@@ -5,11 +5,10 @@ from typing import Any
 
 OURS, AUTO, TUNED, DEFAULTS = "objectives", "auto", "tuned", "defaults"
 PLAIN, PLAIN_BF16 = "plain", "plain-bf16"
-# What this project asks of glibc by itself.
+# What this project asks of glibc and oneDNN by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 LEAN = {"micro_batch": 1, "activation_checkpointing": False, "onednn": True}
-# With oneDNN's matmuls, compiled eager attention is faster than SDPA's kernel, which stays on MKL.
-COMPILED: dict[str, Any] = {"compile_layers": True, "attention": "eager"}
 # With small pages and prefill in chunks, a group's later requests find its prompt in the cache.
 # On a CPU each request attends to the keys of all that run with it, so few run at a time.
 _PAGES = {"page_size": 16, "num_blocks": 768, "max_batch_tokens": 128, "max_requests_per_batch": 16}
@@ -87,7 +86,8 @@ class Benchmark:
 
 def tuned(variant: str = "", **options: Any) -> dict[str, Side]:
     label = f"TRL tuned, {variant}" if variant else "TRL tuned"
-    return {variant or TUNED: Side(label, options=LEAN | options, environment=KEEP_FREED_MEMORY)}
+    environment = KEEP_FREED_MEMORY | SMALL_CACHES
+    return {variant or TUNED: Side(label, options=LEAN | options, environment=environment)}
 
 
 def variants(**fastest: Any) -> dict[str, Side]:
@@ -124,7 +124,7 @@ DPO = Benchmark(
     objective="dpo-sigmoid",
     trainer="trl.DPO",
     hyperparameters={"beta": 0.1},
-    tuned=variants(**COMPILED),
+    tuned=variants(compile_layers=True),
     speed_over_tuned=no_loss(2.22),
     memory_of_defaults=0.25,
 )
@@ -137,7 +137,7 @@ GRPO = Benchmark(
     hyperparameters={"num_generations": 8},
     max_new_tokens=64,
     rewards=("final_answer", "length_penalty"),
-    tuned=sampling_variants(micro_batch=4, **COMPILED),
+    tuned=sampling_variants(micro_batch=4, compile_layers=True),
     speed_over_tuned=3.5,
     necessary_share=None,
 )
@@ -185,7 +185,6 @@ BENCHMARKS = {
         DPO,
         title="DPO, dialogues, bf16",
         bf16=True,
-        tuned=variants(compile_layers=True),
         speed_over_tuned=2.2,
         memory_of_defaults=None,
         necessary_share=None,
@@ -196,7 +195,7 @@ BENCHMARKS = {
         objective="reward",
         trainer="trl.Reward",
         score_head=True,
-        tuned=variants(**COMPILED),
+        tuned=variants(compile_layers=True),
         speed_over_tuned=1.8,
         memory_of_defaults=0.6,
     ),
@@ -206,7 +205,7 @@ BENCHMARKS = {
         objective="sft",
         trainer="trl.SFT",
         # `packing` moves rows between steps, which makes it another job. These pack within a step.
-        tuned=variants(**COMPILED)
+        tuned=variants(compile_layers=True)
         | tuned("padding-free-2", micro_batch=2, padding_free=True)
         | tuned("padding-free-4", micro_batch=4, padding_free=True)
         | tuned("padding-free-8", micro_batch=8, padding_free=True),
@@ -221,7 +220,7 @@ BENCHMARKS = {
         hyperparameters={"lmbda": 0.0, "beta": 0.5, "temperature": 1.0},
         teacher="HuggingFaceTB/SmolLM2-360M-Instruct",
         # GKDTrainer refuses `padding_free` and `packing`, and has no chunked loss.
-        tuned=variants(**COMPILED),
+        tuned=variants(compile_layers=True),
         speed_over_tuned=1.5,
         memory_of_defaults=0.5,
     ),
@@ -233,7 +232,7 @@ BENCHMARKS = {
         prompt_tokens=(500, 800),
         rewards=("length_penalty",),
         batch_size=2,
-        tuned=sampling_variants(micro_batch=2, **COMPILED),
+        tuned=sampling_variants(micro_batch=2, compile_layers=True),
         speed_over_tuned=7,
         memory_of_tuned=1,
     ),

@@ -375,7 +375,7 @@ class TrainSettings(EvalSettings):
         None, description="Upload the result to this hub repository: OWNER/NAME."
     )
     gradient_checkpointing: Literal["auto", "on", "off"] = Field(
-        "auto", description="Activation checkpointing; `auto` uses it for rows over the budget."
+        "auto", description="Activation checkpointing; `auto` uses it past the token budget."
     )
     eval_data: Sources = Field(None, description="Held-out rows, in any form that --data takes.")
     eval_split: float | None = Field(

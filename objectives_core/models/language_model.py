@@ -372,7 +372,7 @@ class ModelView(Model):
             [distinct_inputs(row) for row in rows],
             self.runner.plan.layout,
             self.context.token_budget,
-            recomputes=all(view.runner.recomputes for view in views),
+            recomputes=all(view.runner.exceeds_budget_safely for view in views),
         )
         groups_by_rank = [
             [list(dict.fromkeys(s for row in group for s in rows[row])) for group in row_groups]

@@ -26,6 +26,9 @@ class Layout(enum.StrEnum):
 PACKED_LAYOUTS = (Layout.TREE, Layout.PACKED)
 # A custom attention mask runs in blocks of this many queries, each over only its unmasked keys.
 CUSTOM_MASK_BLOCK = 128
+# A shared prompt between these multiples of the token budget may exceed it. From the first on,
+# running it again costs twice what recomputing does. By the second, a low budget splits any group.
+_FREE_PROMPTS = 0.5, 8
 
 
 @dataclass(frozen=True)
@@ -132,13 +135,16 @@ def split_across_ranks(
     """
     sizes = [count_tokens(row, layout) for row in rows]
 
-    def max_tokens(prompt: int) -> int:
-        # From half the budget on, running a prompt again costs over twice what recomputing does.
-        limit = budget + prompt if recomputes and 2 * prompt > budget else budget
-        return min(limit, -(-sum(sizes) // world_size))
+    share = -(-sum(sizes) // world_size)
+
+    def with_excess(prompt: int) -> int:
+        is_free = _FREE_PROMPTS[0] * budget < prompt <= _FREE_PROMPTS[1] * budget
+        return min(budget + prompt * is_free, share)
 
     if layout is Layout.TREE:
-        bundles = _bundle_by_prompt(rows, sizes, max_tokens)
+        bundles = _bundle_by_prompt(rows, sizes, with_excess) if recomputes else []
+        if len(bundles) < world_size:  # A rank would be idle.
+            bundles = _bundle_by_prompt(rows, sizes, lambda _: min(budget, share))
     else:
         bundles = [_Bundle([row], size) for row, size in enumerate(sizes)]
     bins = balance_load([bundle.tokens for bundle in bundles], world_size)

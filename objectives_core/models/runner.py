@@ -106,9 +106,10 @@ class Runner:
         return _router_loss_weight(self.module.config)
 
     @property
-    def recomputes(self) -> bool:
-        """Whether a forward over the token budget keeps only a budget's worth of activations."""
-        return self.runtime.checkpointing != "off" and bool(self.layers)
+    def exceeds_budget_safely(self) -> bool:
+        """Whether a group over the token budget is one forward, which recomputes the excess."""
+        is_one_forward = self.plan.layout is Layout.TREE and self.plan.unbatched_from is None
+        return is_one_forward and self.runtime.checkpointing != "off" and bool(self.layers)
 
     def __call__(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return each sequence's log-probs, float32 `[scored tokens]`."""

@@ -153,8 +153,8 @@ class Engine:
 
         No micro-batch mixes the rows `apart` with others.
         """
-        rows, runner = sequences_by_row(batch), self.policy.runner
-        layout, recomputes = runner.plan.layout, runner.recomputes
+        rows, layout = sequences_by_row(batch), self.policy.runner.plan.layout
+        recomputes = all(model.runner.exceeds_budget_safely for model in self.models.values())
         by_rank: list[list[list[int]]] = [[] for _ in range(self.dist.world_size)]
         for numbers in (sorted(apart), [n for n in range(len(rows)) if n not in apart]):
             chosen = [rows[number] for number in numbers]

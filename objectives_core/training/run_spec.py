@@ -84,12 +84,14 @@ class Process:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     dist: DistContext = field(default_factory=DistContext)
 
+    def __post_init__(self) -> None:
+        if self.device.type == "cpu":
+            limit_onednn_caches()
+
     @classmethod
     def start(cls, settings: EvalSettings, *, silent: bool = False) -> "Process":
         """Pick the device, and join the other ranks if there are any."""
         device = choose_device(settings.device)
-        if device.type == "cpu":
-            limit_onednn_caches()
         dist = DistContext.join(device)
         return cls(Console(settings.quiet, silent=silent or not dist.is_main), device, dist)
 

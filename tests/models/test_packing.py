@@ -21,6 +21,7 @@ from support import assert_close, assert_matches, start
 from tiny import make_model, nudged
 
 MODEL = make_model("mistral", sliding_window=5)
+LONG_GROUP = [{"prompt": "Tell me. " * 7, "completion": letter * 14} for letter in "abcd"]
 
 
 @st.composite
@@ -118,10 +119,11 @@ def group_of_four(prompt, completion):
     [
         (60, 25, 1, True, [4]),
         (300, 25, 1, True, [4]),
+        (801, 25, 1, True, [1, 1, 1, 1]),
+        (90, 25, 2, True, [1, 1, 1, 1]),
         (60, 26, 1, True, [3, 1]),
         (50, 25, 1, True, [2, 2]),
         (60, 25, 1, False, [1, 1, 1, 1]),
-        (60, 25, 4, True, [1, 1, 1, 1]),
     ],
 )
 def test_a_long_shared_prompt_is_not_counted(prompt, completion, ranks, recomputes, sizes):
@@ -132,7 +134,7 @@ def test_a_long_shared_prompt_is_not_counted(prompt, completion, ranks, recomput
 
 @pytest.mark.parametrize("kernels", ["on", "off"])
 def test_a_group_over_the_budget_is_exact_and_keeps_less(kernels, tokenizer):
-    rows = [{"prompt": "Tell me. " * 7, "completion": letter * 14} for letter in "abcd"]
+    rows = LONG_GROUP
 
     def saved_bytes(**options):
         model, sizes = make_model(num_hidden_layers=8), []
@@ -147,5 +149,15 @@ def test_a_group_over_the_budget_is_exact_and_keeps_less(kernels, tokenizer):
         return sum(sizes)
 
     assert saved_bytes(token_budget=64) < 0.8 * saved_bytes(token_budget=999)
-    engine, batch = start("sft", make_model(), rows, token_budget=64, gradient_checkpointing="off")
+
+
+@pytest.mark.parametrize("obstacle", ["no checkpointing", "dynamic RoPE", "padded teacher"])
+def test_a_group_is_split_if_its_memory_would_not_follow_the_budget(obstacle):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = make_model(**{"rope_parameters": rope} if obstacle == "dynamic RoPE" else {})
+    teacher = make_model("bloom" if obstacle == "padded teacher" else "llama")
+    mode = "off" if obstacle == "no checkpointing" else "auto"
+    engine, _ = start("gkd", model, LONG_GROUP, teacher=teacher, gradient_checkpointing=mode)
+    _, batch = start("sft", make_model(), LONG_GROUP)
+    assert engine.policy.runner.plan.layout == "tree"
     assert len(engine.engine.split_batch(batch, 64)[0]) == 4
