@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +30,8 @@ CUSTOM_MASK_BLOCK = 128
 # A shared prompt between these multiples of the token budget may exceed it. From the first on,
 # running it again costs twice what recomputing does. By the second, a low budget splits any group.
 _FREE_PROMPTS = 0.5, 8
+# As a fraction of the budget. A shorter prefix saves less than bin packing by size does.
+_MIN_SHARED_PREFIX = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,9 @@ def split_across_ranks(
     else:
         bundles = [_Bundle([row], size) for row, size in enumerate(sizes)]
     bins = balance_load([bundle.tokens for bundle in bundles], world_size)
-    per_rank = ([bundles[index] for index in indices] for indices in bins)
+    per_rank = [[bundles[index] for index in indices] for indices in bins]
+    if layout is Layout.TREE:
+        per_rank = [_merge_by_prefix(assigned, budget) for assigned in per_rank]
     return [_first_fit_decreasing(assigned, rows, layout, budget) for assigned in per_rank]
 
 
@@ -169,6 +174,7 @@ class _Bundle:
 
     rows: list[int]
     tokens: int
+    prompt: Ints = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 def _bundle_by_prompt(
@@ -179,15 +185,29 @@ def _bundle_by_prompt(
     open_bundles: dict[bytes, _Bundle] = {}
     for index, (row, size) in enumerate(zip(rows, sizes, strict=True)):
         is_causal = row and not row[0].custom_mask
-        prompt = row[0].content[: row[0].scored[0]] if is_causal else np.empty(0)
+        prompt = row[0].content[: row[0].scored[0]] if is_causal else np.empty(0, np.int64)
         bundle = open_bundles.get(prompt.tobytes()) if len(prompt) > 1 else None
         if bundle is not None and bundle.tokens + size - len(prompt) <= max_tokens(len(prompt)):
             bundle.rows.append(index)
             bundle.tokens += size - len(prompt)
         else:
-            open_bundles[prompt.tobytes()] = _Bundle([index], size)
+            open_bundles[prompt.tobytes()] = _Bundle([index], size, prompt)
             bundles.append(open_bundles[prompt.tobytes()])
     return bundles
+
+
+def _merge_by_prefix(bundles: list[_Bundle], budget: int) -> list[_Bundle]:
+    """Join bundles whose prompts start alike, as questions on one document do, while they fit."""
+    by_prompt = sorted(bundles, key=lambda bundle: bundle.prompt.astype(">u8").tobytes())
+    into = by_prompt[0] if bundles else None
+    for previous, bundle in pairwise(by_prompt):
+        shared = common_prefix_length(previous.prompt, bundle.prompt)
+        added = bundle.tokens - shared
+        if into and shared >= _MIN_SHARED_PREFIX * budget and into.tokens + added <= budget:
+            into.rows, into.tokens, bundle.rows = into.rows + bundle.rows, into.tokens + added, []
+        else:
+            into = bundle
+    return [bundle for bundle in bundles if bundle.rows]
 
 
 def _first_fit_decreasing(

@@ -161,3 +161,10 @@ def test_a_group_is_split_if_its_memory_would_not_follow_the_budget(obstacle):
     _, batch = start("sft", make_model(), LONG_GROUP)
     assert engine.policy.runner.plan.layout == "tree"
     assert len(engine.engine.split_batch(batch, 64)[0]) == 4
+
+
+@pytest.mark.parametrize(("budget", "sizes"), [(100, [4, 4]), (99, [3, 3, 1, 1]), (200, [8])])
+def test_questions_on_one_document_share_a_micro_batch(budget, sizes):
+    ids = ([document] * 60 + [question] * 11 for question in range(3, 7) for document in (1, 2))
+    rows = [[TokenSequence.of(each, [69, 70])] for each in ids]
+    assert [len(group) for group in split_by_budget(rows, Layout.TREE, budget)] == sizes
