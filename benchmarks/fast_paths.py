@@ -38,7 +38,8 @@ TRIALS = {
     "qwen3.5": Trial("dpo-qwen3.5", 1, ["the fused delta net", "carried state", "packing"]),
     "gpt-oss": Trial("dpo-gpt-oss", 2, ["low-rank expert LoRA", "packing"]),
     "shared-prompts": Trial("grpo-long-prompts", 2, ["shared prompts"], only_sampling=True),
-    "whole-groups": Trial("grpo-long-prompts", 2, ["whole groups"]),
+    # With this budget every group exceeds it. With the default only some do.
+    "whole-groups": Trial("grpo-long-prompts", 1, ["whole groups"], options={"token_budget": 768}),
     # Completions of one sentence differ in length, and the KV cache holds two groups of the eight.
     "refill": Trial(
         "grpo",
