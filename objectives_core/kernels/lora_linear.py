@@ -169,8 +169,7 @@ def linear_backward(
             grad_lora_hidden = matmul(grad_output, layer.lora_B).mul_(layer.scale)
             grad_input.addmm_(grad_lora_hidden, layer.lora_A)
             grad_A = matmul(grad_lora_hidden.T, x) if needs_grad.lora_A else None
-            scaled = lora_hidden * layer.scale
-            grad_B = matmul(grad_output.T, scaled) if needs_grad.lora_B else None
+            grad_B = matmul(grad_output.T, lora_hidden * layer.scale) if needs_grad.lora_B else None
         grad_weight = matmul(grad_output.T, x) if needs_grad.weight else None
         grad_bias = grad_output.sum(0) if needs_grad.bias else None
         grad_fields += [None, grad_weight, grad_bias, grad_A, grad_B, None]

@@ -29,7 +29,7 @@ PACKED_LAYOUTS = (Layout.TREE, Layout.PACKED)
 CUSTOM_MASK_BLOCK = 128
 # A shared prompt between these multiples of the token budget may exceed it. From the first on,
 # running it again costs twice what recomputing does. By the second, a low budget splits any group.
-_FREE_PROMPTS = 0.5, 8
+_MIN_EXCESS_PROMPT, _MAX_EXCESS_PROMPT = 0.5, 8
 # As a fraction of the budget. A shorter prefix saves less than bin packing by size does.
 _MIN_SHARED_PREFIX = 1 / 8
 
@@ -58,6 +58,11 @@ class PackedRow:
     """In the order of their tokens in `ids`."""
 
 
+def _lexicographic(ids: Ints) -> bytes:
+    """A sort key that puts sequences with a common prefix side by side."""
+    return ids.astype(">u8").tobytes()
+
+
 def _walk_prefix_tree(
     sequences: Sequence[TokenSequence], share: bool
 ) -> Iterator[tuple[int, Ints, int]]:
@@ -70,7 +75,7 @@ def _walk_prefix_tree(
     contents = [s.content[: len(ids)] for s, ids in zip(sequences, inputs, strict=True)]
     order: Sequence[int] = range(len(inputs))
     if share:
-        order = sorted(order, key=lambda index: contents[index].astype(">u8").tobytes())
+        order = sorted(order, key=lambda index: _lexicographic(contents[index]))
     previous = np.empty(0, np.int64)
     for index in order:
         causal = sequences[index].custom_mask is None
@@ -137,12 +142,11 @@ def split_across_ranks(
     If backward `recomputes` what is over the budget, a group may exceed it by a long shared prompt.
     """
     sizes = [count_tokens(row, layout) for row in rows]
-
     share = -(-sum(sizes) // world_size)
 
     def with_excess(prompt: int) -> int:
-        is_free = _FREE_PROMPTS[0] * budget < prompt <= _FREE_PROMPTS[1] * budget
-        return min(budget + prompt * is_free, share)
+        may_exceed = _MIN_EXCESS_PROMPT * budget < prompt <= _MAX_EXCESS_PROMPT * budget
+        return min(budget + prompt if may_exceed else budget, share)
 
     if layout is Layout.TREE:
         bundles = _bundle_by_prompt(rows, sizes, with_excess) if recomputes else []
@@ -198,13 +202,17 @@ def _bundle_by_prompt(
 
 def _merge_by_prefix(bundles: list[_Bundle], budget: int) -> list[_Bundle]:
     """Join bundles whose prompts start alike, as questions on one document do, while they fit."""
-    by_prompt = sorted(bundles, key=lambda bundle: bundle.prompt.astype(">u8").tobytes())
-    into = by_prompt[0] if bundles else None
+    if not bundles:
+        return []
+    by_prompt = sorted(bundles, key=lambda bundle: _lexicographic(bundle.prompt))
+    into = by_prompt[0]
     for previous, bundle in pairwise(by_prompt):
         shared = common_prefix_length(previous.prompt, bundle.prompt)
         added = bundle.tokens - shared
-        if into and shared >= _MIN_SHARED_PREFIX * budget and into.tokens + added <= budget:
-            into.rows, into.tokens, bundle.rows = into.rows + bundle.rows, into.tokens + added, []
+        if shared >= _MIN_SHARED_PREFIX * budget and into.tokens + added <= budget:
+            into.rows += bundle.rows
+            into.tokens += added
+            bundle.rows = []
         else:
             into = bundle
     return [bundle for bundle in bundles if bundle.rows]
